@@ -59,9 +59,7 @@ class TunedStep(nn.Module):
     def _modulations(self, level: float) -> tuple[Tensor, ...]:
         model, config = self.model, self.model.config
         levels = model.frequencies.new_tensor([0] * config.context + [level] * config.future)
-        angles = levels[None, :, None, None] * model.frequencies
-        features = torch.cat([angles.cos(), angles.sin()], dim=-1)
-        condition = F.silu(model.level_out(F.silu(model.level_in(features))))
+        condition = model.condition(levels[None])
         blocks = torch.stack([block.modulation(condition) for block in model.blocks])
         future = condition[:, config.context :]
         gain = window.A + window.B * model.bypass(future)[..., None]
@@ -75,7 +73,7 @@ class TunedStep(nn.Module):
         h = model.embed(model.patchify(frames)) + model.frame_embedding[:, None]
         for index, block in enumerate(model.blocks):
             skip = model.config.context if index == len(model.blocks) - 1 else 0
-            h = block(h, blocks[index], model.cos, model.sin, model.mask, skip)
+            h, _ = block(h, blocks[index], model.cos, model.sin, model.mask, skip)
         v = model.unpatchify(model.head(dit.modulate(h, *last.chunk(2, dim=-1))))
         return (gain * x + window.B * v).contiguous()
 

@@ -1,9 +1,12 @@
 """The model, its loss, its data and its checkpoint."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
 
+from export.parity import random_model
 from runtime import EngineError
 from tests.models import SMALL, random_checkpoint
 from training import diffusion
@@ -102,3 +105,22 @@ def test_a_checkpoint_comes_back_whole_or_not_at_all(small, tmp_path):
     torch.save(small.model.state_dict(), path)
     with pytest.raises(EngineError, match="not a usable checkpoint"):
         Checkpoint.load(path)
+
+
+@pytest.mark.parametrize("mask", ["full", "causal"])
+def test_samples_may_share_their_context(mask):
+    model = random_model(Config(grid=(8, 12), patch=4, width=16, depth=2, mask=mask))
+    context, x = torch.randn(2, 4, 1, 8, 12), torch.randn(6, 6, 1, 8, 12)
+    level = torch.rand(6, 6)
+    apart = model(context.repeat_interleave(3, dim=0), x, level)
+    torch.testing.assert_close(model(context, x, level), apart)
+
+
+@pytest.mark.parametrize("frames", [1, 2, 6])
+def test_the_cached_context_gives_what_one_masked_pass_does(frames):
+    config = Config(grid=(8, 12), patch=4, width=16, depth=3, mask="causal")
+    model, one_pass = random_model(config), random_model(dataclasses.replace(config, mask="full"))
+    one_pass.mask = model.mask
+    context, x, level = torch.randn(2, 4, 1, 8, 12), torch.randn(2, 6, 1, 8, 12), torch.rand(2, 6)
+    short = model.denoise(model.encode(context), x[:, :frames], level[:, :frames])
+    torch.testing.assert_close(short, one_pass(context, x, level)[:, :frames])

@@ -15,6 +15,7 @@ NORM_EPS = 1e-6
 LEVEL_FEATURES = 64
 
 Mask = Literal["full", "causal"]
+KeysValues = tuple[Tensor, Tensor]  # each (batch, head, token, head_size), the keys rotated
 
 
 @dataclass(frozen=True)
@@ -135,21 +136,39 @@ class Block(nn.Module):
         self.down = nn.Linear(config.mlp_ratio * width, width)
 
     def forward(
-        self, h: Tensor, condition: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, skip: int
-    ) -> Tensor:
-        """Update h (batch, frame, patch, width). The first `skip` frames have no queries."""
+        self,
+        h: Tensor,
+        condition: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        mask: Tensor | None,
+        skip: int,
+        past: KeysValues | None = None,
+    ) -> tuple[Tensor, KeysValues]:
+        """Update h (batch, frame, patch, width), and return its own keys and values too.
+
+        The first `skip` frames have no queries. `past` belongs to the tokens ahead of h's.
+        """
         modulation = self.modulation(condition)
         shift, scale = modulation.chunk(6, dim=-1)[:2]
         qkv = self.qkv(modulate(h, shift, scale)).flatten(1, 2).unflatten(-1, (3, self.heads, -1))
         q, k, v = qkv.permute(2, 0, 3, 1, 4)  # each (batch, head, token, head_size)
+        own = k, v = rotate(k, cos, sin), v
+        if skip == h.shape[1]:
+            return h[:, skip:], own
+        if past is not None:
+            k, v = (
+                torch.cat([old.repeat_interleave(len(h) // len(old), dim=0), new], dim=2)
+                for old, new in zip(past, own, strict=True)
+            )
         first = skip * h.shape[2]
         q = rotate(q[:, :, first:], cos[first:], sin[first:])
-        attended = attend(q, rotate(k, cos, sin), v, None if mask is None else mask[first:])
+        attended = attend(q, k, v, None if mask is None else mask[first:])
         h = h[:, skip:]
         attention_gate, shift, scale, mlp_gate = modulation[:, skip:].chunk(6, dim=-1)[2:]
         h = h + attention_gate * self.projection(attended.transpose(1, 2).reshape(h.shape))
         hidden = F.gelu(self.up(modulate(h, shift, scale)), approximate="tanh")
-        return h + mlp_gate * self.down(hidden)
+        return h + mlp_gate * self.down(hidden), own
 
 
 class DiT(nn.Module):
@@ -190,23 +209,51 @@ class DiT(nn.Module):
         """Predict v for the noisy future frames x, given the clean context.
 
         Frames are normalised and shaped (batch, frame, channel, x, y). `level` is (batch, future),
-        and either axis may be 1.
+        and either axis may be 1. x may hold several consecutive samples for each context, and
+        under the causal mask just the first few frames.
         """
         config = self.config
-        levels = F.pad(level.expand(-1, config.future), (config.context, 0))
+        if config.mask == "causal":
+            return self.denoise(self.encode(context), x, level)
+        frames = torch.cat([context.repeat_interleave(len(x) // len(context), dim=0), x], dim=1)
+        condition = self.condition(F.pad(level.expand(-1, config.future), (config.context, 0)))
+        h, _ = self._run_blocks(frames, condition, 0)
+        return self._velocity(h, condition[:, config.context :], x)
+
+    def encode(self, context: Tensor) -> list[KeysValues]:
+        """Each block's keys and values of the context. Under the causal mask x cannot move them."""
+        return self._run_blocks(context, self.condition(context.new_zeros(1, 1)), 0)[1]
+
+    def denoise(self, cache: list[KeysValues], x: Tensor, level: Tensor) -> Tensor:
+        """`forward` under the causal mask, from what `encode` made of the context."""
+        condition = self.condition(level)
+        h, _ = self._run_blocks(x, condition, self.config.context, cache)
+        return self._velocity(h, condition, x)
+
+    def condition(self, levels: Tensor) -> Tensor:
         angles = levels[:, :, None, None] * self.frequencies
         features = torch.cat([angles.cos(), angles.sin()], dim=-1)
-        condition = F.silu(self.level_out(F.silu(self.level_in(features))))
+        return F.silu(self.level_out(F.silu(self.level_in(features))))
 
-        h = (
-            self.embed(self.patchify(torch.cat([context, x], dim=1)))
-            + self.frame_embedding[:, None]
-        )
-        for index, block in enumerate(self.blocks, start=1):
-            skip = config.context if index == config.depth else 0
-            h = block(h, condition, self.cos, self.sin, self.mask, skip)
+    def _run_blocks(
+        self, frames: Tensor, condition: Tensor, first: int, cache: list[KeysValues] | None = None
+    ) -> tuple[Tensor, list[KeysValues]]:
+        """On the window's frames from `first` on. Only future frames leave the last block."""
+        config, last = self.config, first + frames.shape[1]
+        tokens = slice(first * config.frame_tokens, last * config.frame_tokens)
+        mask = None
+        if self.mask is not None and last > config.context + 1:
+            mask = self.mask[tokens, : tokens.stop]
+        h = self.embed(self.patchify(frames)) + self.frame_embedding[first:last, None]
+        made = []
+        for index, block in enumerate(self.blocks):
+            skip = config.context - first if index == config.depth - 1 else 0
+            past = cache[index] if cache else None
+            h, own = block(h, condition, self.cos[tokens], self.sin[tokens], mask, skip, past)
+            made.append(own)
+        return h, made
 
-        condition = condition[:, config.context :]
+    def _velocity(self, h: Tensor, condition: Tensor, x: Tensor) -> Tensor:
         v = self.unpatchify(self.head(modulate(h, *self.modulation(condition).chunk(2, dim=-1))))
         return v + self.bypass(condition)[..., None] * x
 
