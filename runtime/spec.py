@@ -28,6 +28,7 @@ class Calibration:
     tolerance: float = 0.0
     error_gain: float = 0.0
     error_power: float = 1.0
+    short_windows: bool = False  # whether windows stop short after small steps
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,13 @@ class Spec:
     schedule: str = "cosine"
     calibrations: tuple[Calibration, ...] = ()
     probe: tuple[float, ...] = ()
+    ddim_steps: int = _core.DEFAULT_DDIM_STEPS  # the default S
+    ddim_steps_fixed: bool = False  # whether the model was made for that S alone
+    system: str = ""  # the bundled system that it learnt, whose start it can run
+    # Of the training data, where its file gave them.
+    time_step: float | None = None
+    time_units: str = ""
+    spacing: tuple[float, ...] = ()  # along x and y
 
     @property
     def frame_shape(self) -> tuple[int, int, int]:
