@@ -9,16 +9,20 @@
 
 namespace dro {
 
-// What a denoiser works on. A row is one sample of one trajectory. The addresses never change.
+// What a denoiser works on. A row is one sample of one trajectory, and row r belongs to trajectory
+// r / samples. The addresses never change.
 struct Binding {
   Device& device;
   Stream& stream;
   const Spec& spec;
-  const float* context;  // (row, C, frame), normalised
-  float* x;              // (row, F, frame), normalised
-  int max_rows;
+  const float* context;  // normalised: (trajectory, C, frame) if `causal`, else (row, C, frame)
+  float* x;              // normalised: (row, n, frame), dense for the n that `step` is given
+  // In host memory, each trajectory's own n in this window. Its frames from there on are never
+  // read, so a denoiser that is not captured may skip them.
+  const int32_t* horizons;
+  int max_rows, samples;
   std::vector<float> levels;  // one for each DDIM step, and a last 0
-  bool capturable;            // the back end's own
+  bool capturable, causal;    // the back end's own
 };
 
 class Denoiser {
@@ -26,8 +30,9 @@ class Denoiser {
   virtual ~Denoiser() = default;
   // Called once a window, when the context has changed.
   virtual void prepare(int rows) = 0;
-  // x ← a·x + b·v(x, levels[index]).
-  virtual void step(int rows, int index, float a, float b) = 0;
+  // x ← a·x + b·v(x, levels[index]), where x holds the first n = `frames` future frames. That is F
+  // unless the back end is causal.
+  virtual void step(int rows, int frames, int index, float a, float b) = 0;
 };
 
 // Turns a network that only writes v, as the ONNX graph does, into a denoiser.
@@ -35,24 +40,28 @@ class VelocityDenoiser : public Denoiser {
  public:
   explicit VelocityDenoiser(const Binding& binding)
       : binding_(binding),
-        row_size_(binding.spec.future * binding.spec.frame_size()),
         level_(binding.device.allocate<float>(1)),
-        v_(binding.device.allocate<float>(binding.max_rows * row_size_)) {}
+        v_(binding.device.allocate<float>(size(binding.max_rows, binding.spec.future))) {}
 
-  void step(int rows, int index, float a, float b) final {
+  void step(int rows, int frames, int index, float a, float b) final {
     binding_.stream.fill(level_.get(), binding_.levels[index], 1);
-    // A library that synchronises by itself may also read its inputs outside our stream.
-    if (!binding_.capturable) binding_.stream.wait();
-    velocity(rows);
-    binding_.stream.update(binding_.x, v_.get(), a, b, rows * row_size_);
+    settle();
+    velocity(rows, frames);
+    binding_.stream.update(binding_.x, v_.get(), a, b, size(rows, frames));
   }
 
  protected:
-  // Writes `v_` from the context, x and `level_`.
-  virtual void velocity(int rows) = 0;
+  // Writes `v_`, which is shaped like x, from the context, x and `level_`.
+  virtual void velocity(int rows, int frames) = 0;
+
+  // A library that synchronises by itself may also read its inputs outside our stream.
+  void settle() {
+    if (!binding_.capturable) binding_.stream.wait();
+  }
+
+  size_t size(int rows, int frames) const { return binding_.spec.frame_size() * rows * frames; }
 
   const Binding binding_;
-  const size_t row_size_;
   const Buffer<float> level_, v_;
 };
 
@@ -64,7 +73,10 @@ class Backend {
 
   std::string name;
   bool capturable = false;
-  // Whether it must run once with each number of rows before it can be captured.
+  // Whether it takes one context for each trajectory, and any number of leading future frames. Only
+  // that of a causal engine can. One that does not is given whole windows.
+  bool causal = false;
+  // Whether it must run once with each number of rows and frames before it can be captured.
   bool needs_warm_up = false;
   size_t row_bytes = 0;  // its own device memory for each row
 };

@@ -17,6 +17,13 @@ bool is_dense(const Frames& frames, const Spec& spec, int count) {
   return !frames.is_double;
 }
 
+// Each size needs its own graph, so sizes are rounded up to four significant bits.
+int round_up(int size, int most) {
+  int unit = 1;
+  while (size > 16 * unit) unit *= 2;
+  return std::min(most, (size + unit - 1) / unit * unit);
+}
+
 }  // namespace
 
 Batch::Batch(std::shared_ptr<const Engine> shared, int capacity, int samples, int ddim_steps,
@@ -40,7 +47,11 @@ Batch::Batch(std::shared_ptr<const Engine> shared, int capacity, int samples, in
   copies_ = device.make_stream();
 
   const size_t channels = spec.channels.size(), rows = size_t(capacity) * samples;
+  const Backend& backend = *engine->backend;
   window_.samples = samples;
+  window_.context_copies = backend.causal ? 1 : samples;
+  const size_t contexts = size_t(capacity) * window_.context_copies;
+  horizons_.assign(capacity, spec.future);
   window_.context_frames = spec.context;
   window_.future_frames = spec.future;
   window_.frame_size = uint32_t(spec.frame_size());
@@ -48,7 +59,7 @@ Batch::Batch(std::shared_ptr<const Engine> shared, int capacity, int samples, in
   channels_ = device.allocate<Channel>(channels);
   starts_ = device.allocate<float>(capacity * context_size());
   histories_ = device.allocate<float>(2 * capacity * history_size());
-  context_ = device.allocate<float>(rows * context_size());
+  context_ = device.allocate<float>(contexts * context_size());
   x_ = device.allocate<float>(rows * spec.future * spec.frame_size());
   device_report_ = device.allocate<float>(capacity * report_size(window_));
   device_slots_ = device.allocate<Slot>(capacity);
@@ -57,7 +68,7 @@ Batch::Batch(std::shared_ptr<const Engine> shared, int capacity, int samples, in
   staging_ = device.allocate<float>(std::max(spec.context, spec.future) * spec.frame_size(), true);
   stream_->copy(channels_.get(), spec.scales.data(), channels * sizeof(Channel));
   // A warm-up reads these before any window has written them.
-  stream_->fill(context_.get(), 0, rows * context_size());
+  stream_->fill(context_.get(), 0, contexts * context_size());
   stream_->fill(x_.get(), 0, rows * spec.future * spec.frame_size());
   window_.slots = device_slots_.get();
   window_.channels = channels_.get();
@@ -67,50 +78,54 @@ Batch::Batch(std::shared_ptr<const Engine> shared, int capacity, int samples, in
 
   std::vector<float> levels;
   for (int i = ddim_steps; i >= 0; --i) levels.push_back(float(double(i) / ddim_steps));
-  denoiser_ = engine->backend->bind({device, *stream_, spec, context_.get(), x_.get(), int(rows),
-                                     levels, engine->backend->capturable});
+  denoiser_ =
+      engine->backend->bind({device, *stream_, spec, context_.get(), x_.get(), horizons_.data(),
+                             int(rows), samples, levels, backend.capturable, backend.causal});
   stream_->wait();
 }
 
-void Batch::enqueue_window(int count) {
+void Batch::enqueue_window(int count, int frames) {
   // Under the cosine schedule each DDIM step turns (x, v) by the same angle.
   const double turn = kQuarterTurn / ddim_steps;
   const int rows = count * samples;
+  window_.frames = frames;
   stream_->copy(device_slots_.get(), slots_.get(), count * sizeof(Slot));
   stream_->begin_window(window_, count);
   denoiser_->prepare(rows);
   for (int i = 0; i < ddim_steps; ++i)
-    denoiser_->step(rows, i, float(std::cos(turn)), float(-std::sin(turn)));
+    denoiser_->step(rows, frames, i, float(std::cos(turn)), float(-std::sin(turn)));
   stream_->measure_spread(window_, count);
   stream_->advance_window(window_, count);
   stream_->copy(report_.get(), device_report_.get(), count * report_size(window_) * sizeof(float));
 }
 
-// Each size needs its own graph, so sizes are rounded up to four significant bits.
-int Batch::padded(int count) const {
-  int unit = 1;
-  while (capture_ && count > 16 * unit) unit *= 2;
-  return std::min(capacity, (count + unit - 1) / unit * unit);
+int Batch::padded(int count) const { return capture_ ? round_up(count, capacity) : count; }
+
+int Batch::frames_for(int horizon) const {
+  if (!engine->backend->causal) return spec.future;
+  return capture_ ? round_up(horizon, spec.future) : horizon;
 }
 
-const std::function<void()>& Batch::window_for(int count) {
+const std::function<void()>& Batch::window_for(int count, int horizon) {
   count = padded(count);
-  std::function<void()>& window = windows_[count];
+  const int frames = frames_for(horizon);
+  std::function<void()>& window = windows_[{count, frames}];
   if (window) return window;
-  const auto enqueue = [this, count] { enqueue_window(count); };
+  const auto enqueue = [this, count, frames] { enqueue_window(count, frames); };
   if (!capture_) return window = enqueue;
   if (engine->backend->needs_warm_up) {
     denoiser_->prepare(count * samples);
-    denoiser_->step(count * samples, 0, 1, 0);
+    denoiser_->step(count * samples, frames, 0, 1, 0);
     stream_->wait();
   }
   return window = stream_->capture(enqueue);
 }
 
-void Batch::assign(int slot, const Trajectory& trajectory) {
+void Batch::assign(int slot, const Trajectory& t) {
   float* history = histories_.get() + (size_t(side_) * capacity + slot) * history_size();
-  slots_.get()[slot] = {trajectory.context, history,          trajectory.rule.tau,
-                        trajectory.key,     trajectory.start, trajectory.rule.fixed_step};
+  slots_.get()[slot] = {t.context, history,           t.rule.tau,         t.key,
+                        t.start,   t.rule.fixed_step, uint32_t(t.horizon)};
+  horizons_[slot] = t.horizon;
 }
 
 void Batch::launch(int count) {
@@ -119,7 +134,9 @@ void Batch::launch(int count) {
     slots[slot] = slots[slot - 1];
     slots[slot].history += history_size();
   }
-  const std::function<void()>& window = window_for(count);
+  const int longest = *std::max_element(horizons_.begin(), horizons_.begin() + count);
+  const std::function<void()>& window = window_for(count, longest);
+  window_.frames = frames_for(longest);  // for `read_samples`, since a replay does not set it
   copies_->wait();
   window();
   side_ ^= 1;
@@ -144,6 +161,9 @@ Outcome Batch::accept(int slot, Trajectory& trajectory, FrameReport* reports) co
   }
   trajectory.context = history + step * spec.frame_size();
   trajectory.start += step;
+  // One frame past the step shows whether it could grow. If that passed too, it may grow fast.
+  if (trajectory.rule.short_windows)
+    trajectory.horizon = std::min(spec.future, step == trajectory.horizon ? 2 * step : step + 1);
   return {history + context_size(), step, finite};
 }
 
@@ -177,8 +197,9 @@ void Batch::transfer(const Frames& theirs, float* ours, int count, bool to_ours)
 }
 
 void Batch::read_samples(int slot, float* to) {
-  const size_t size = size_t(samples) * spec.future * spec.frame_size();
-  copies_->copy(to, sample_frame(window_, slot, 0, 0), size * sizeof(float));
+  const size_t each = horizon(slot) * spec.frame_size(), size = samples * each;
+  for (int sample = 0; sample < samples; ++sample)
+    copies_->copy(to + sample * each, sample_frame(window_, slot, sample, 0), each * sizeof(float));
   copies_->wait();
   for (size_t i = 0; i < size; ++i) {
     const size_t channel = i / window_.cells % spec.channels.size();

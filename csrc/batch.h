@@ -24,6 +24,7 @@ struct Trajectory {
   Key key{};
   uint32_t start = 0;
   float gathered = 0;
+  int horizon = rule.horizon;      // how many frames the next window predicts
   const float* context = nullptr;  // C frames in physical units, in the device's memory
 };
 
@@ -59,15 +60,19 @@ class Batch {
   // Moves the trajectory on, and writes a report for each accepted frame.
   Outcome accept(int slot, Trajectory& trajectory, FrameReport* reports) const;
 
-  // The last window's uncertainty (F,), and its samples (K, F, frame) in physical units.
+  // The last window's horizon n, its uncertainty (n,), and its samples (K, n, frame) in physical
+  // units.
+  int horizon(int slot) const { return horizons_[slot]; }
   const float* uncertainty(int slot) const { return report_.get() + slot * report_size(window_); }
   void read_samples(int slot, float* to);
 
   // Whether `count` frames in the device's memory are finite.
   bool finite(const float* frames, int count);
 
-  // Prepares the window for `count` trajectories ahead of its first launch.
-  const std::function<void()>& window_for(int count);
+  // Prepares the window for `count` trajectories and a horizon, ahead of its first launch.
+  const std::function<void()>& window_for(int count, int horizon);
+  // Whether `launch` returns while the window still runs.
+  bool runs_behind() const { return engine->backend->capturable; }
 
   const std::shared_ptr<const Engine> engine;
   const Spec& spec;
@@ -77,7 +82,8 @@ class Batch {
   size_t context_size() const { return spec.context * spec.frame_size(); }
   size_t history_size() const { return (spec.context + spec.future) * spec.frame_size(); }
   int padded(int count) const;
-  void enqueue_window(int count);
+  int frames_for(int horizon) const;
+  void enqueue_window(int count, int frames);
   void transfer(const Frames& theirs, float* ours, int count, bool to_ours);
 
   const bool capture_;
@@ -87,9 +93,10 @@ class Batch {
   Buffer<Slot> device_slots_;
   Buffer<Slot> slots_;              // pinned
   Buffer<float> report_, staging_;  // pinned
+  std::vector<int32_t> horizons_;
   Window window_{};
   std::unique_ptr<Denoiser> denoiser_;
-  std::map<int, std::function<void()>> windows_;  // by the number of slots
+  std::map<std::pair<int, int>, std::function<void()>> windows_;  // by their slots and frames
   int side_ = 0;  // which history the next window writes, while the other is read
 };
 

@@ -30,7 +30,7 @@ class CpuStream final : public Stream {
 
   void begin_window(const Window& w, uint32_t slots) override {
     for (uint32_t slot = 0; slot < slots; ++slot) {
-      for (uint32_t frame = 0; frame < w.context_frames + w.future_frames; ++frame) {
+      for (uint32_t frame = 0; frame < w.context_frames + w.frames; ++frame) {
         for (uint32_t quad = 0; 4 * quad < w.frame_size; ++quad) begin_quad(w, slot, frame, quad);
       }
     }

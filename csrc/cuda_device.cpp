@@ -87,7 +87,7 @@ class CudaStream final : public Stream {
 
  private:
   static LaunchShape by_quad(const Window& w, uint32_t slots) {
-    return {blocks((w.frame_size + 3) / 4), slots, w.context_frames + w.future_frames, kThreads};
+    return {blocks((w.frame_size + 3) / 4), slots, w.context_frames + w.frames, kThreads};
   }
 
   template <class... Arguments>

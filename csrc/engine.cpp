@@ -15,6 +15,8 @@ std::vector<float> probe_input(size_t size) {
 Engine::Engine(const EngineFile& file, std::shared_ptr<Device> device,
                std::shared_ptr<Backend> backend)
     : spec(file.spec), device(std::move(device)), backend(std::move(backend)) {
+  if (this->backend->causal && !spec.causal)
+    fail(Fault::engine, "the back end is for causal engines, and ", file.path, " is not one");
   if (!spec.probe.empty()) file.blame([&] { check_probe(); });
 }
 
@@ -22,7 +24,7 @@ void Engine::check_probe() const {
   const size_t context_size = spec.context * spec.frame_size();
   std::vector<float> v(spec.future * spec.frame_size());
   const std::vector<float> input = probe_input(context_size + v.size());
-  denoise(input.data(), input.data() + context_size, kProbeLevel, 1, v.data());
+  denoise(input.data(), input.data() + context_size, kProbeLevel, 1, 1, spec.future, v.data());
   double error = 0, size = 0;
   for (size_t i = 0; i < spec.probe.size(); ++i) {
     error += std::pow(v[probe_index(i, v.size())] - spec.probe[i], 2) / spec.probe.size();
@@ -34,42 +36,60 @@ void Engine::check_probe() const {
   }
 }
 
-void Engine::denoise(const float* context, const float* x, float level, int rows, float* v) const {
-  check_range("the number of rows", rows, 1, spec.max_rows);
+void Engine::denoise(const float* context, const float* x, float level, int trajectories,
+                     int samples, int frames, float* v) const {
+  check_range("the number of rows", int64_t(trajectories) * samples, 1, spec.max_rows);
+  check_range("the number of frames in x", frames, backend->causal ? 1 : spec.future, spec.future);
   Entered entered(*device);
-  const size_t context_size = rows * spec.frame_size() * spec.context;
-  const size_t x_size = rows * spec.frame_size() * spec.future;
+  const int rows = trajectories * samples, copies = backend->causal ? 1 : samples;
+  const size_t context_size = spec.frame_size() * spec.context;
+  const size_t x_bytes = rows * spec.frame_size() * frames * sizeof(float);
   const auto stream = device->make_stream();
-  const auto our_context = device->allocate<float>(context_size);
-  const auto our_x = device->allocate<float>(x_size);
-  const auto denoiser = backend->bind({*device,
-                                       *stream,
-                                       spec,
-                                       our_context.get(),
-                                       our_x.get(),
-                                       rows,
-                                       {level, 0},
-                                       backend->capturable});
-  stream->copy(our_context.get(), context, context_size * sizeof(float));
-  stream->copy(our_x.get(), x, x_size * sizeof(float));
+  const auto our_context = device->allocate<float>(trajectories * copies * context_size);
+  const auto our_x = device->allocate<float>(rows * spec.frame_size() * spec.future);
+  const std::vector<int32_t> horizons(trajectories, frames);
+  const auto denoiser =
+      backend->bind({*device, *stream, spec, our_context.get(), our_x.get(), horizons.data(), rows,
+                     samples, std::vector{level, 0.f}, backend->capturable, backend->causal});
+  for (int i = 0; i < trajectories * copies; ++i) {
+    stream->copy(our_context.get() + i * context_size, context + i / copies * context_size,
+                 context_size * sizeof(float));
+  }
+  stream->copy(our_x.get(), x, x_bytes);
   denoiser->prepare(rows);
-  denoiser->step(rows, 0, 0, 1);
-  stream->copy(v, our_x.get(), x_size * sizeof(float));
+  denoiser->step(rows, frames, 0, 0, 1);
+  stream->copy(v, our_x.get(), x_bytes);
   stream->wait();
 }
 
 StepRule Engine::step_rule(std::optional<double> tau, std::optional<int64_t> step,
-                           int ddim_steps) const {
+                           std::optional<int64_t> ddim_steps,
+                           std::optional<bool> short_windows) const {
   if (tau && step) fail(Fault::input, "give tau or step, not both");
   if (tau && !(*tau >= 0)) fail(Fault::input, "tau must be 0 or more, not ", *tau);
   if (step) check_range("step", *step, 1, spec.future);
+  if (ddim_steps) check_range("ddim_steps", *ddim_steps, 1, kMaxDdimSteps);
   StepRule rule;
-  if (const Calibration* found = spec.calibration(ddim_steps)) rule.calibration = *found;
+  rule.ddim_steps = int(ddim_steps.value_or(spec.ddim_steps));
+  if (spec.ddim_steps_fixed && rule.ddim_steps != spec.ddim_steps) {
+    fail(Fault::input, "this engine was made for ", spec.ddim_steps,
+         " DDIM step(s) and cannot take ", rule.ddim_steps,
+         "; leave ddim_steps at its default, or use another engine");
+  }
+  if (short_windows.value_or(false) && !spec.causal) {
+    fail(Fault::input,
+         "short windows need a causal engine, and this one predicts whole windows; leave them off, "
+         "or export a model that was trained with --mask causal");
+  }
+  if (const Calibration* found = spec.calibration(rule.ddim_steps)) rule.calibration = *found;
   if (tau || (!step && rule.calibration)) {
     rule.tau = tau ? *tau : rule.calibration->tau;
+    rule.short_windows =
+        spec.causal && short_windows.value_or(rule.calibration && rule.calibration->short_windows);
   } else {
     rule.fixed_step = int(step.value_or(spec.future));
   }
+  rule.horizon = spec.causal && rule.fixed_step ? rule.fixed_step : spec.future;
   return rule;
 }
 

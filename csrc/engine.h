@@ -8,7 +8,7 @@
 namespace dro {
 
 constexpr int kMaxSamples = 256;
-constexpr int kDefaultSamples = 2, kDefaultDdimSteps = 10;
+constexpr int kDefaultSamples = 2;
 constexpr float kProbeLevel = 0.5f;
 
 // The input (C + F, frame) of the probe, and where in v its values are taken.
@@ -19,6 +19,9 @@ inline size_t probe_index(size_t i, size_t size) { return i * uint64_t(265443576
 struct StepRule {
   double tau = 0;
   int fixed_step = 0;  // or 0 to follow τ
+  int ddim_steps = 0;
+  int horizon = 0;             // how many frames the first window after real frames predicts
+  bool short_windows = false;  // whether later horizons follow the steps
   std::optional<Calibration> calibration;
 };
 
@@ -26,11 +29,15 @@ class Engine {
  public:
   Engine(const EngineFile& file, std::shared_ptr<Device> device, std::shared_ptr<Backend> backend);
 
-  // One network call on host arrays, in normalised units.
-  void denoise(const float* context, const float* x, float level, int rows, float* v) const;
+  // One network call on host arrays, in normalised units: context (trajectory, C, frame), and x and
+  // v (trajectory, sample, `frames`, frame).
+  void denoise(const float* context, const float* x, float level, int trajectories, int samples,
+               int frames, float* v) const;
 
-  // τ if given, else the step if given, else the τ calibrated for S, else steps of F.
-  StepRule step_rule(std::optional<double> tau, std::optional<int64_t> step, int ddim_steps) const;
+  // τ if given, else the step if given, else the τ calibrated for S, else steps of F. S defaults to
+  // the engine's, and short windows to the calibration's choice.
+  StepRule step_rule(std::optional<double> tau, std::optional<int64_t> step,
+                     std::optional<int64_t> ddim_steps, std::optional<bool> short_windows) const;
 
   // How many trajectories fit the engine's limit and the memory at hand.
   int largest_batch(int samples) const;

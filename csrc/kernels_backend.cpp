@@ -183,7 +183,7 @@ class KernelsDenoiser final : public Denoiser {
 
   void prepare(int rows) override { run(variant(rows).prepare, rows); }
 
-  void step(int rows, int index, float a, float b) override {
+  void step(int rows, int, int index, float a, float b) override {
     variables_[kStep] = index;
     variables_[kA] = bits(a);
     variables_[kB] = bits(b);

@@ -12,7 +12,10 @@ Rollout::Rollout(std::shared_ptr<Batch> shared, const StepRule& rule, uint64_t s
   const Spec& spec = batch->spec;
   own_ = batch->engine->device->allocate<float>((spec.context + spec.future) * spec.frame_size());
   past_ = own_.get();
-  batch->window_for(1);
+  // Every horizon that can come up, so that no later call allocates.
+  for (int n = rule.horizon; n >= (rule.short_windows ? std::min(2, rule.horizon) : rule.horizon);
+       --n)
+    batch->window_for(1, n);
 }
 
 void Rollout::set_context(const Frames& frames, int64_t count) {
@@ -49,6 +52,7 @@ void Rollout::append(const Frames& frames, int64_t count, int kept) {
   batch->copies().wait();
   trajectory_.context = past_ = own_.get();
   trajectory_.gathered = 0;
+  trajectory_.horizon = trajectory_.rule.horizon;
   held_ = kept + fresh;
   waiting_ = {};
 }

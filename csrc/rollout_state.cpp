@@ -17,7 +17,7 @@ struct Settings {
   double tau;
   int32_t fixed_step, samples, ddim_steps;
   Key key;
-  uint32_t zero;
+  uint32_t short_windows;
 };
 
 struct Header {
@@ -29,7 +29,7 @@ struct Header {
   uint32_t start;
   float gathered;
   int32_t held, waiting, finite;
-  uint32_t zero;
+  int32_t horizon;  // or 0 without short windows
 };
 static_assert(sizeof(Header) == 104 && sizeof(FrameReport) == 20, "the format has no padding");
 
@@ -52,7 +52,7 @@ Header describe(const Batch& batch, const Trajectory& trajectory) {
   std::copy_n(spec.probe.begin(), std::min(spec.probe.size(), kProbeValues), header.probe);
   header.settings = {trajectory.rule.tau, trajectory.rule.fixed_step,
                      batch.samples,       batch.ddim_steps,
-                     trajectory.key,      0};
+                     trajectory.key,      trajectory.rule.short_windows};
   return header;
 }
 
@@ -83,6 +83,7 @@ void Rollout::save(char* state) {
   header.held = held_;
   header.waiting = waiting_.count;
   header.finite = waiting_.finite;
+  if (trajectory_.rule.short_windows) header.horizon = trajectory_.horizon;
   std::memset(state, 0, covered);
   std::memcpy(state, &header, sizeof header);
   std::memcpy(state + sizeof header, reports(), waiting_.finite * sizeof(FrameReport));
@@ -118,10 +119,12 @@ void Rollout::restore(const char* state, size_t size) {
     fail(Fault::input, "the rollout was saved with another model");
   if (const Settings& s = saved.settings; bytes_of(&s, 1) != bytes_of(&ours.settings, 1)) {
     fail(Fault::input, "the rollout was saved with another seed, id or settings: samples ",
-         s.samples, ", DDIM steps ", s.ddim_steps, ", step ", s.fixed_step, ", tau ", s.tau);
+         s.samples, ", DDIM steps ", s.ddim_steps, ", step ", s.fixed_step, ", tau ", s.tau,
+         ", short windows ", s.short_windows ? "on" : "off");
   }
-  if (saved.held < 0 || saved.held > spec.context || saved.finite < 0 ||
-      saved.finite > saved.waiting ||
+  const int horizon = saved.settings.short_windows ? saved.horizon : trajectory_.rule.horizon;
+  if (horizon < 1 || horizon > spec.future || saved.held < 0 || saved.held > spec.context ||
+      saved.finite < 0 || saved.finite > saved.waiting ||
       saved.waiting > (saved.held == spec.context ? spec.future : 0)) {
     fail(Fault::input, "the saved rollout is damaged");
   }
@@ -135,6 +138,7 @@ void Rollout::restore(const char* state, size_t size) {
   waiting_ = {saved.waiting, saved.finite, 0};
   trajectory_.start = saved.start;
   trajectory_.gathered = saved.gathered;
+  trajectory_.horizon = horizon;
   trajectory_.context = past_ + saved.waiting * spec.frame_size();
 }
 

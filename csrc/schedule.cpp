@@ -46,8 +46,9 @@ class Scheduler {
     for (; next_ < job_.trajectories && int(running_.size()) < batch_.capacity; ++next_) {
       float* context = batch_.first_context(int(running_.size()));
       batch_.load(job_.contexts.at(next_, 0), context, batch_.spec.context);
-      running_.push_back(
-          {next_, {job_.rule, trajectory_key(job_.seed, job_.ids[next_], 0), 0, 0, context}});
+      running_.push_back({next_,
+                          {job_.rule, trajectory_key(job_.seed, job_.ids[next_], 0), 0, 0,
+                           job_.rule.horizon, context}});
     }
     return !running_.empty();
   }

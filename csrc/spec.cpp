@@ -50,14 +50,17 @@ Calibration read_calibration(const Json& entry) {
   if (const Json* value = entry.find("tolerance")) calibration.tolerance = value->number();
   if (const Json* value = entry.find("error_gain")) calibration.error_gain = value->number();
   if (const Json* value = entry.find("error_power")) calibration.error_power = value->number();
+  if (const Json* value = entry.find("short_windows")) calibration.short_windows = value->boolean();
   return calibration;
 }
 
 }  // namespace
 
 Spec::Spec(const Json& metadata) {
-  if (const double format = metadata["diffusion_rollout"].number(); format != kFormat) {
-    fail(Fault::engine, "it has format ", format, ", and this release reads format ", kFormat,
+  // Format 2 added keys whose defaults are what format 1 meant.
+  if (const double format = metadata["diffusion_rollout"].number();
+      format != 1 && format != kFormat) {
+    fail(Fault::engine, "it has format ", format, ", and this release reads formats 1 to ", kFormat,
          "; upgrade diffusion-rollout");
   }
   if (metadata["schedule"].string() != "cosine") {
@@ -75,6 +78,10 @@ Spec::Spec(const Json& metadata) {
   }
   scales = read_scales(metadata, channels.size());
   if (const Json* value = metadata.find("max_rows")) max_rows = int(value->integer(2, kMaxRows));
+  if (const Json* value = metadata.find("ddim_steps"))
+    ddim_steps = int(value->integer(1, kMaxDdimSteps));
+  if (const Json* value = metadata.find("ddim_steps_fixed")) ddim_steps_fixed = value->boolean();
+  if (const Json* value = metadata.find("causal")) causal = value->boolean();
   if (const Json* value = metadata.find("probe")) probe = floats(*value);
   if (const Json* list = metadata.find("calibrations")) {
     for (const Json& entry : list->elements()) calibrations.push_back(read_calibration(entry));

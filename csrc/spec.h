@@ -10,13 +10,14 @@
 
 namespace dro {
 
-constexpr int kFormat = 1;
+constexpr int kFormat = 2;
 constexpr int kMaxRows = 65535;  // a CUDA grid's second dimension
-constexpr int kMaxDdimSteps = 1000;
+constexpr int kDefaultDdimSteps = 10, kMaxDdimSteps = 1000;
 
 struct Calibration {
   int ddim_steps = 0;
   double tau = 0, tolerance = 0, error_gain = 0, error_power = 1;
+  bool short_windows = false;
 };
 
 struct Spec {
@@ -27,6 +28,9 @@ struct Spec {
   const Calibration* calibration(int ddim_steps) const;
 
   int nx = 0, ny = 0, context = 0, future = 0, max_rows = kMaxRows;
+  int ddim_steps = kDefaultDdimSteps;
+  bool ddim_steps_fixed = false;  // whether the model was made for that S alone
+  bool causal = false;            // whether no frame depends on a later one
   std::vector<std::string> channels;
   std::vector<Channel> scales;
   std::vector<float> probe;

@@ -17,6 +17,7 @@ struct Slot {
   Key key;
   uint32_t start;      // how many frames this trajectory has gone past its first context
   int32_t fixed_step;  // or 0 to follow τ
+  uint32_t horizon;    // how many future frames it predicts
 };
 
 // In physical units. A context with a value outside `low` to `high` is not trusted.
@@ -27,10 +28,12 @@ struct Channel {
 struct Window {
   const Slot* slots;
   const Channel* channels;
-  float* context;  // (slot, K, C, frame), normalised
-  float* x;        // (slot, K, F, frame), normalised
+  float* context;  // (slot, `context_copies`, C, frame), normalised
+  float* x;        // (slot, K, `frames`, frame), normalised
   float* report;   // (slot, `report_size`)
   uint32_t samples, context_frames, future_frames, frame_size, cells;
+  uint32_t context_copies;  // 1 or K
+  uint32_t frames;          // no fewer than any slot's horizon
 };
 
 // The lanes of the reduction. Their number and the tree over them fix the order of summation.
@@ -39,7 +42,7 @@ constexpr uint32_t kLanes = 512;
 constexpr uint32_t kThreads = 256;
 
 DRO_SHARED float* sample_frame(const Window& w, uint32_t slot, uint32_t sample, uint32_t lead) {
-  return w.x + ((size_t(slot) * w.samples + sample) * w.future_frames + lead) * w.frame_size;
+  return w.x + ((size_t(slot) * w.samples + sample) * w.frames + lead) * w.frame_size;
 }
 
 // Each future frame's uncertainty, each context frame's number of strays, and then the step.
@@ -51,16 +54,18 @@ DRO_SHARED float* slot_report(const Window& w, uint32_t slot) {
 
 DRO_SHARED float physical(float value, const Channel& c) { return value * c.std + c.mean; }
 
-// Fills four elements of one frame of each sample: with the normalised context, or with noise.
+// Fills four elements of one frame of each sample: with the normalised context, with noise, or past
+// the slot's horizon with zeros.
 DRO_SHARED void begin_quad(const Window& w, uint32_t slot, uint32_t frame, uint32_t quad) {
   const Slot& s = w.slots[slot];
-  const uint32_t first = 4 * quad;
-  for (uint32_t sample = 0; sample < w.samples; ++sample) {
+  const uint32_t first = 4 * quad, lead = frame - w.context_frames;
+  const bool past = frame < w.context_frames;
+  for (uint32_t sample = 0; sample < (past ? w.context_copies : w.samples); ++sample) {
     float values[4] = {};
     float* to;
-    if (frame < w.context_frames) {
+    if (past) {
       to = w.context +
-           ((size_t(slot) * w.samples + sample) * w.context_frames + frame) * w.frame_size;
+           ((size_t(slot) * w.context_copies + sample) * w.context_frames + frame) * w.frame_size;
       const float* from = s.context + size_t(frame) * w.frame_size;
       for (uint32_t i = 0; i < 4; ++i) {
         if (first + i >= w.frame_size) break;
@@ -68,8 +73,8 @@ DRO_SHARED void begin_quad(const Window& w, uint32_t slot, uint32_t frame, uint3
         values[i] = (from[first + i] - channel.mean) / channel.std;
       }
     } else {
-      to = sample_frame(w, slot, sample, frame - w.context_frames);
-      normal_quad(s.key, s.start, frame - w.context_frames, sample, quad, values);
+      to = sample_frame(w, slot, sample, lead);
+      if (lead < s.horizon) normal_quad(s.key, s.start, lead, sample, quad, values);
     }
     for (uint32_t i = 0; i < 4; ++i) {
       if (first + i < w.frame_size) to[first + i] = values[i];
@@ -83,7 +88,7 @@ DRO_SHARED float ddim_update(float x, float v, float a, float b) { return a * x 
 // sample avoids cancellation when they nearly agree. It is not finite if any value is not.
 DRO_SHARED double lane_spread(const Window& w, uint32_t slot, uint32_t lead, uint32_t lane) {
   const float* first = sample_frame(w, slot, 0, lead);
-  const size_t sample_stride = size_t(w.future_frames) * w.frame_size;
+  const size_t sample_stride = size_t(w.frames) * w.frame_size;
   const double share = 1.0 / w.samples;
   double total = 0;
   for (uint32_t i = lane; i < w.frame_size; i += kLanes) {
@@ -113,8 +118,8 @@ DRO_SHARED double lane_strays(const Window& w, uint32_t slot, uint32_t frame, ui
 
 // One lane's share of an entry of the report, other than the step.
 DRO_SHARED double lane_share(const Window& w, uint32_t slot, uint32_t entry, uint32_t lane) {
-  return entry < w.future_frames ? lane_spread(w, slot, entry, lane)
-                                 : lane_strays(w, slot, entry - w.future_frames, lane);
+  if (entry >= w.future_frames) return lane_strays(w, slot, entry - w.future_frames, lane);
+  return entry < w.slots[slot].horizon ? lane_spread(w, slot, entry, lane) : 0;
 }
 
 // Writes that entry from the sum over the lanes. For a future frame this is Eq. 4.
@@ -122,11 +127,11 @@ DRO_SHARED void report_entry(const Window& w, uint32_t slot, uint32_t entry, dou
   slot_report(w, slot)[entry] = float(entry < w.future_frames ? sqrt(sum / (w.samples - 1)) : sum);
 }
 
-// Eq. 5: the last frame whose uncertainty is strictly under τ, or 1.
+// Eq. 5: the last predicted frame whose uncertainty is strictly under τ, or 1.
 DRO_SHARED uint32_t choose_step(const Window& w, uint32_t slot) {
   const Slot& s = w.slots[slot];
   if (s.fixed_step) return s.fixed_step;
-  uint32_t step = w.future_frames;
+  uint32_t step = s.horizon;
   while (step > 1 && !(slot_report(w, slot)[step - 1] < s.tau)) --step;
   return step;
 }

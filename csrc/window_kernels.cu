@@ -6,7 +6,7 @@ using namespace dro;
 
 static __device__ size_t thread_index() { return size_t(blockIdx.x) * blockDim.x + threadIdx.x; }
 
-// Grid: (quads, slot, C + F).
+// Grid: (quads, slot, C + n).
 extern "C" __global__ void begin_window(const Window w) {
   if (4 * thread_index() < w.frame_size) begin_quad(w, blockIdx.y, blockIdx.z, thread_index());
 }
@@ -29,7 +29,7 @@ extern "C" __global__ void __launch_bounds__(kLanes) measure_spread(const Window
   if (lane == 0) report_entry(w, slot, entry, lanes[0]);
 }
 
-// Grid: (quads, slot, C + F). A thread takes four elements, a block's width apart.
+// Grid: (quads, slot, C + n). A thread takes four elements, a block's width apart.
 extern "C" __global__ void advance_window(const Window w) {
   const uint32_t step = choose_step(w, blockIdx.y);
   for (uint32_t part = 0; part < 4; ++part) {

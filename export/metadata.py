@@ -17,7 +17,9 @@ def describe(checkpoint: Checkpoint, **extra: Any) -> str:
     """The checkpoint's spec with its probe values, the `extra` keys and room for the checksum."""
     v = predict(checkpoint.model, *probe_input(checkpoint.spec), _core.PROBE_LEVEL).ravel()
     probe = tuple(float(f"{v[_core.probe_index(i, v.size)]:.6g}") for i in range(PROBE_VALUES))
-    return dataclasses.replace(checkpoint.spec, probe=probe).to_json(checksum=UNSEALED, **extra)
+    causal = checkpoint.model.config.mask == "causal"
+    spec = dataclasses.replace(checkpoint.spec, probe=probe, causal=causal)
+    return spec.to_json(checksum=UNSEALED, **extra)
 
 
 def seal(data: bytes) -> bytes:

@@ -49,17 +49,28 @@ class Binding:
     level: int
     v: int
     stream: int
+    horizons: int
     max_rows: int
+    samples: int
     levels: list[float]
 
 class StepRule:
     tau: float | None
     fixed_step: int
+    ddim_steps: int
+    short_windows: bool
 
 class Engine:
     backend: str
     def __init__(self, file: EngineFile, device: Device, backend: Backend | None, /) -> None: ...
-    def step_rule(self, tau: float | None, step: int | None, ddim_steps: int, /) -> StepRule: ...
+    def step_rule(
+        self,
+        tau: float | None,
+        step: int | None,
+        ddim_steps: int | None,
+        short_windows: bool | None,
+        /,
+    ) -> StepRule: ...
     def largest_batch(self, samples: int, /) -> int: ...
     def denoise(self, context: np.ndarray, x: np.ndarray, level: float, /) -> np.ndarray: ...
 

@@ -71,7 +71,8 @@ class Engine:
         tau: float | None = None,
         step: int | None = None,
         samples: int = _core.DEFAULT_SAMPLES,
-        ddim_steps: int = _core.DEFAULT_DDIM_STEPS,
+        ddim_steps: int | None = None,
+        short_windows: bool | None = None,
         seed: int = 0,
         batch: int | None = None,
         ids: Any = None,
@@ -85,7 +86,7 @@ class Engine:
         """
         frames = whole_number("frames", frames, 1, _core.MAX_FRAMES)
         seed = whole_number("seed", seed, 0, 2**64 - 1)
-        rule = self._step_rule(tau, step, ddim_steps)
+        rule = self._step_rule(tau, step, ddim_steps, short_windows)
         contexts = read_contexts(context, self.spec, given, self._device)
         numbers = read_ids(ids, contexts.count)
         shape = (contexts.count, frames, *self.spec.frame_shape)
@@ -93,13 +94,21 @@ class Engine:
             _core.Array(self._device, shape) if contexts.on_gpu else np.empty(shape, np.float32)
         )
         target = output if isinstance(output, _core.Array) else _core.Array(output)
-        with self._batch(contexts.count, batch, samples, ddim_steps) as core:
+        with self._batch(contexts.count, batch, samples, rule.ddim_steps) as core:
             reports, windows = core.roll_out(
                 contexts.array, contexts.first_frame, target, frames, rule, seed, numbers, progress
             )
         columns = {name: reports[name].copy() for name in reports.dtype.names or ()}
         columns["trusted"] = columns["trusted"] != 0
-        result = Result(output, tau=rule.tau, windows=windows, **columns)
+        result = Result(
+            output,
+            tau=rule.tau,
+            windows=windows,
+            ddim_steps=rule.ddim_steps,
+            samples=samples,
+            short_windows=rule.short_windows,
+            **columns,
+        )
         if not result.step.all():
             raise DivergedError(_describe_divergence(result.step), result)
         return result
@@ -113,21 +122,22 @@ class Engine:
         tau: float | None = None,
         step: int | None = None,
         samples: int = _core.DEFAULT_SAMPLES,
-        ddim_steps: int = _core.DEFAULT_DDIM_STEPS,
+        ddim_steps: int | None = None,
+        short_windows: bool | None = None,
         seed: int = 0,
         ids: Any = None,
     ) -> Iterator[Window]:
         """Forecast one trajectory (time, channel, x, y) as `rollout` does, a window at a time."""
         frames = whole_number("frames", frames, 1, _core.MAX_FRAMES)
         seed = whole_number("seed", seed, 0, 2**64 - 1)
-        rule = self._step_rule(tau, step, ddim_steps)
+        rule = self._step_rule(tau, step, ddim_steps, short_windows)
         contexts = read_contexts(context, self.spec, given, self._device)
         if contexts.count != 1:
             raise InputError(f"windows takes one trajectory, not {contexts.count}; pass context[0]")
         number = int(read_ids(ids, 1)[0])
 
         def generate(left: int) -> Iterator[Window]:
-            with self._batch(1, 1, samples, ddim_steps) as core:
+            with self._batch(1, 1, samples, rule.ddim_steps) as core:
                 rollout = _core.Rollout(core, rule, seed, number)
                 rollout.set_context(contexts.array, contexts.first_frame)
                 while left:
@@ -138,13 +148,22 @@ class Engine:
         return generate(frames)
 
     def denoise(self, context: np.ndarray, x: np.ndarray, level: float) -> np.ndarray:
-        """One network call in normalised units, with the ONNX graph's inputs and output."""
+        """One network call in normalised units, with the ONNX graph's inputs and output.
+
+        x may hold several consecutive samples for each context, and with a causal engine just the
+        first few frames.
+        """
         context, x = (np.ascontiguousarray(array, np.float32) for array in (context, x))
         return self._core.denoise(context, x, level)
 
-    def _step_rule(self, tau: float | None, step: int | None, ddim_steps: int) -> _core.StepRule:
+    def _step_rule(
+        self, tau: float | None, step: int | None, ddim_steps: int | None, short: bool | None
+    ) -> _core.StepRule:
         step = None if step is None else whole_number("step", step)
-        return self._core.step_rule(tau, step, whole_number("ddim_steps", ddim_steps))
+        ddim_steps = None if ddim_steps is None else whole_number("ddim_steps", ddim_steps)
+        if short not in (None, True, False):
+            raise InputError(f"short_windows must be True, False or None, not {short!r}")
+        return self._core.step_rule(tau, step, ddim_steps, short)
 
     @contextmanager
     def _batch(

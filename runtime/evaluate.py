@@ -68,7 +68,7 @@ def evaluate(
     persistence = scores(np.broadcast_to(observed[:, -1:], true.shape), true)
     trusted_errors = metrics.frame_errors(result.frames, true)[result.trusted]
     tolerances = {entry.ddim_steps: entry.tolerance for entry in engine.spec.calibrations}
-    within = trusted_errors <= tolerances.get(sampling["ddim_steps"], 0)
+    within = trusted_errors <= tolerances.get(result.ddim_steps, 0)
     return options.describe(engine) | {
         "trajectories": true.shape[0],
         "frames": true.shape[1],

@@ -31,12 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="K",
         help="default: %(default)s",
     )
+    add("--ddim-steps", type=int, metavar="S", help="default: the engine's")
     add(
-        "--ddim-steps",
-        type=int,
-        default=_core.DEFAULT_DDIM_STEPS,
-        metavar="S",
-        help="default: %(default)s",
+        "--short-windows",
+        action=argparse.BooleanOptionalAction,
+        help="with a causal engine, predict fewer frames after small steps; default: as calibrated",
     )
     add("--seed", type=cli.natural, default=0, metavar="N", help="default: %(default)s")
     parser.add_argument("--json", action="store_true", help="print the summary as one JSON object")
@@ -50,7 +49,7 @@ def sampling(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords for `Engine.rollout`."""
     return {
         name: getattr(args, name)
-        for name in ("tau", "step", "samples", "ddim_steps", "seed", "batch")
+        for name in ("tau", "step", "samples", "ddim_steps", "short_windows", "seed", "batch")
     }
 
 

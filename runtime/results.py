@@ -20,6 +20,9 @@ class Result:
     error_estimate: np.ndarray  # relative L2, from `gathered`; NaN without a calibration
     tau: float | None  # None with fixed steps
     windows: int  # summed over the trajectories
+    ddim_steps: int
+    samples: int
+    short_windows: bool  # whether windows stopped short after small steps
 
     @property
     def strayed(self) -> np.ndarray:
@@ -42,8 +45,8 @@ class Result:
 class Window:
     """One window of one trajectory, in host memory."""
 
-    samples: np.ndarray  # (K, F, channel, x, y), physical units
-    uncertainty: np.ndarray  # (F,)
+    samples: np.ndarray  # (K, n, channel, x, y), physical units; n is F unless it stopped short
+    uncertainty: np.ndarray  # (n,)
     step: int
     frames: np.ndarray  # the accepted ones: `step` of them, or fewer where the rollout ends
     trusted: np.ndarray  # for each of `frames`

@@ -54,11 +54,12 @@ def read_input(path: Path | None, engine: Engine) -> np.ndarray:
 def advise(args: argparse.Namespace, engine: Engine) -> None:
     """Say, before the wait, what the user may not expect."""
     notes = []
-    if args.ddim_steps not in [entry.ddim_steps for entry in engine.spec.calibrations]:
+    ddim_steps = engine.spec.ddim_steps if args.ddim_steps is None else args.ddim_steps
+    if ddim_steps not in [entry.ddim_steps for entry in engine.spec.calibrations]:
         fixed = args.tau is None and args.step is None
         steps = f"it takes fixed steps of {engine.spec.future} and " if fixed else "it "
         notes.append(
-            f"This engine is not calibrated for {args.ddim_steps} DDIM steps, so {steps}trusts no "
+            f"This engine is not calibrated for {ddim_steps} DDIM steps, so {steps}trusts no "
             "frame. To find τ, run python -m export.calibrate on its checkpoint."
         )
     if not args.output:
@@ -92,7 +93,8 @@ def summarise(
         "trajectories": trajectories,
         "frames": frames,
         "samples": args.samples,
-        "ddim_steps": args.ddim_steps,
+        "ddim_steps": result.ddim_steps,
+        "short_windows": result.short_windows,
         "seed": args.seed,
         "tau": result.tau if result.tau is None else min(result.tau, sys.float_info.max),
         "windows": result.windows,

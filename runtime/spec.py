@@ -12,7 +12,7 @@ from runtime import _core
 
 # The name of the metadata entry, and the first key in it, whose value is the format version.
 KEY = "diffusion_rollout"
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class Spec:
     probe: tuple[float, ...] = ()
     ddim_steps: int = _core.DEFAULT_DDIM_STEPS  # the default S
     ddim_steps_fixed: bool = False  # whether the model was made for that S alone
+    causal: bool = False  # whether no frame depends on a later one; export sets it from the mask
     system: str = ""  # the bundled system that it learnt, whose start it can run
     # Of the training data, where its file gave them.
     time_step: float | None = None

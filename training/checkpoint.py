@@ -16,7 +16,7 @@ from runtime.spec import Spec, known_fields
 from training.model import Config, DiT
 
 KEY = "diffusion_rollout_checkpoint"
-FORMAT = 1
+FORMAT = 2  # a reader of format 1 would drop what the spec says of DDIM steps and short windows
 
 
 @dataclass
@@ -41,8 +41,10 @@ class Checkpoint:
     @classmethod
     def restore(cls, description: str, weights: dict[str, Tensor]) -> Self:
         stored = json.loads(description)
-        if stored["format"] != FORMAT:
-            raise ValueError(f"it has format {stored['format']}, and this release reads {FORMAT}")
+        if stored["format"] not in (1, FORMAT):
+            raise ValueError(
+                f"it has format {stored['format']}, and this release reads 1 to {FORMAT}"
+            )
         model = DiT(Config(**known_fields(Config, stored["config"])))
         model.load_state_dict(weights)
         if not all(weight.isfinite().all() for weight in weights.values()):

@@ -2,7 +2,9 @@
 #include <algorithm>
 #include <cfenv>
 #include <cmath>
+#include <cstddef>
 #include <cstdio>
+#include <cstring>
 
 #include "../rollout.h"
 #include "backends.h"
@@ -65,10 +67,19 @@ T* required(T* pointer, const char* name) {
   return pointer;
 }
 
-// Later releases may add fields, and will know an older caller by the size.
+// A caller that was compiled before fields were added is known by its size, `first`.
 template <class Struct>
-void check_size(const Struct& value, const char* type) {
-  if (value.size != sizeof value) fail(Fault::input, "'size' must be sizeof(", type, ")");
+size_t checked_size(const Struct* value, size_t first, const char* type) {
+  size_t size;
+  std::memcpy(&size, value, sizeof size);
+  if (size != sizeof(Struct) && size != first)
+    fail(Fault::input, "'size' must be sizeof(", type, ")");
+  return size;
+}
+
+template <class T, class Value>
+std::optional<T> unless_zero(Value value) {
+  return value != 0 ? std::optional<T>(value) : std::nullopt;
 }
 
 using Loader = std::shared_ptr<Backend> (*)(const EngineFile&, std::shared_ptr<Device>,
@@ -171,16 +182,21 @@ void dro_engine_close(dro_engine* engine) { delete engine; }
 dro_status dro_engine_get_info(const dro_engine* engine, dro_engine_info* info) {
   return guarded([&] {
     const Engine& core = *required(engine, "engine")->core;
-    check_size(*required(info, "info"), "dro_engine_info");
+    const size_t size = checked_size(required(info, "info"), offsetof(dro_engine_info, ddim_steps),
+                                     "dro_engine_info");
     const Spec& spec = core.spec;
-    *info = {sizeof *info,
-             int32_t(spec.channels.size()),
-             spec.nx,
-             spec.ny,
-             spec.context,
-             spec.future,
-             core.device->ordinal,
-             core.backend->name.c_str()};
+    const dro_engine_info all{size,
+                              int32_t(spec.channels.size()),
+                              spec.nx,
+                              spec.ny,
+                              spec.context,
+                              spec.future,
+                              core.device->ordinal,
+                              core.backend->name.c_str(),
+                              spec.ddim_steps,
+                              spec.ddim_steps_fixed,
+                              spec.causal};
+    std::memcpy(info, &all, size);
   });
 }
 
@@ -199,9 +215,8 @@ dro_status dro_engine_get_calibration(const dro_engine* engine, int32_t ddim_ste
                                       double* tolerance) {
   return guarded([&] {
     check_range("ddim_steps", ddim_steps, 0, kMaxDdimSteps);
-    const Calibration* found =
-        required(engine, "engine")
-            ->core->spec.calibration(ddim_steps ? ddim_steps : kDefaultDdimSteps);
+    const Spec& spec = required(engine, "engine")->core->spec;
+    const Calibration* found = spec.calibration(ddim_steps ? ddim_steps : spec.ddim_steps);
     tell(tau, found ? found->tau : NAN);
     tell(tolerance, found ? found->tolerance : NAN);
   });
@@ -212,14 +227,18 @@ dro_status dro_rollout_create(const dro_engine* engine, const dro_settings* sett
   return guarded([&] {
     *required(rollout, "rollout") = nullptr;
     const auto& core = required(engine, "engine")->core;
-    if (settings) check_size(*settings, "dro_settings");
-    const dro_settings s = settings ? *settings : dro_settings DRO_DEFAULT_SETTINGS;
-    const int ddim_steps = s.ddim_steps ? s.ddim_steps : kDefaultDdimSteps;
-    const StepRule rule =
-        core->step_rule(s.tau != 0 ? std::optional(s.tau) : std::nullopt,
-                        s.step ? std::optional<int64_t>(s.step) : std::nullopt, ddim_steps);
+    dro_settings s = DRO_DEFAULT_SETTINGS;
+    if (settings) {
+      std::memcpy(&s, settings,
+                  checked_size(settings, offsetof(dro_settings, short_windows), "dro_settings"));
+    }
+    check_range("short_windows", s.short_windows, DRO_SHORT_AS_CALIBRATED, DRO_SHORT_OFF);
+    const StepRule rule = core->step_rule(
+        unless_zero<double>(s.tau), unless_zero<int64_t>(s.step),
+        unless_zero<int64_t>(s.ddim_steps),
+        s.short_windows ? std::optional(s.short_windows == DRO_SHORT_ON) : std::nullopt);
     auto batch =
-        std::make_shared<Batch>(core, 1, s.samples ? s.samples : kDefaultSamples, ddim_steps);
+        std::make_shared<Batch>(core, 1, s.samples ? s.samples : kDefaultSamples, rule.ddim_steps);
     *rollout = new dro_rollout{Rollout(batch, rule, s.seed, s.id)};
   });
 }

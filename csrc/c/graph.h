@@ -24,9 +24,9 @@ class GraphDenoiser : public VelocityDenoiser {
 
   // Where each tensor lies, from `row` on.
   std::array<float*, kGraphTensors> addresses(int row = 0) const {
-    const size_t context_size = binding_.spec.context * binding_.spec.frame_size();
-    return {const_cast<float*>(binding_.context) + row * context_size, binding_.x + row * row_size_,
-            level_.get(), v_.get() + row * row_size_};
+    const size_t at = size(row, binding_.spec.future);
+    return {const_cast<float*>(binding_.context) + size(row, binding_.spec.context),
+            binding_.x + at, level_.get(), v_.get() + at};
   }
 };
 

@@ -25,7 +25,7 @@ class CpuDenoiser final : public GraphDenoiser {
   void prepare(int) override {}
 
  private:
-  void velocity(int rows) override {
+  void velocity(int rows, int) override {
     with_onnxruntime([&] { workers_.run(rows); });
   }
 

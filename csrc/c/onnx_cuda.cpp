@@ -42,7 +42,7 @@ class CudaDenoiser final : public GraphDenoiser {
 
  private:
   // Binding copies an input that a CPU node reads, so it is done anew for every step.
-  void velocity(int rows) override {
+  void velocity(int rows, int) override {
     with_onnxruntime([&] {
       const Ort::MemoryInfo memory("Cuda", OrtDeviceAllocator, binding_.device.ordinal,
                                    OrtMemTypeDefault);

@@ -119,7 +119,7 @@ class PlanDenoiser final : public GraphDenoiser {
   }
 
  private:
-  void velocity(int rows) override {
+  void velocity(int rows, int) override {
     const auto stream = static_cast<cudaStream_t>(binding_.stream.handle());
     check(contexts_.at(rows)->enqueueV3(stream), "run the network");
   }

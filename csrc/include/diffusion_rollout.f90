@@ -37,7 +37,12 @@ module diffusion_rollout
     integer :: context = 0, future = 0  ! C and F
     integer :: device = DRO_CPU
     character(:), allocatable :: backend
+    integer :: ddim_steps = 0  ! the default S
+    logical :: ddim_steps_fixed = .false.  ! whether the model was made for that S alone
+    logical :: causal = .false.  ! whether windows can stop short
   end type
+
+  integer, parameter, public :: DRO_SHORT_AS_CALIBRATED = 0, DRO_SHORT_ON = 1, DRO_SHORT_OFF = 2
 
   ! 0 stands for the default.
   type, bind(c), public :: dro_settings
@@ -45,6 +50,7 @@ module diffusion_rollout
     integer(c_int32_t) :: samples = 0, ddim_steps = 0, step = 0
     real(c_double) :: tau = 0
     integer(c_int64_t) :: seed = 0, id = 0
+    integer(c_int32_t) :: short_windows = DRO_SHORT_AS_CALIBRATED
   end type
 
   type, bind(c), public :: dro_frame_info
@@ -91,6 +97,7 @@ module diffusion_rollout
     integer(c_size_t) :: size
     integer(c_int32_t) :: channels, nx, ny, context, future, device
     type(c_ptr) :: backend
+    integer(c_int32_t) :: ddim_steps, ddim_steps_fixed, causal
   end type
 
   type, bind(c) :: c_array
@@ -258,6 +265,9 @@ contains
     if (status%code /= DRO_OK) return
     info = dro_engine_info(c%channels, c%nx, c%ny, c%context, c%future, c%device)
     call read_string(c%backend, info%backend)
+    info%ddim_steps = c%ddim_steps
+    info%ddim_steps_fixed = c%ddim_steps_fixed /= 0
+    info%causal = c%causal /= 0
   end subroutine
 
   ! Channels count from 1. The mean and the deviation are those of the training data.

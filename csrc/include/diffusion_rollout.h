@@ -59,9 +59,12 @@ DRO_API void dro_engine_close(dro_engine* engine);
 typedef struct dro_engine_info {
   size_t size; /* set this to sizeof(dro_engine_info) */
   int32_t channels, nx, ny;
-  int32_t context, future; /* C and F */
-  int32_t device;          /* a CUDA ordinal, or DRO_CPU */
-  const char* backend;     /* valid while the engine is open */
+  int32_t context, future;  /* C and F */
+  int32_t device;           /* a CUDA ordinal, or DRO_CPU */
+  const char* backend;      /* valid while the engine is open */
+  int32_t ddim_steps;       /* the default S */
+  int32_t ddim_steps_fixed; /* 1 if the model was made for that S alone, else 0 */
+  int32_t causal;           /* 1 if windows can stop short, else 0 */
 } dro_engine_info;
 
 DRO_API dro_status dro_engine_get_info(const dro_engine* engine, dro_engine_info* info);
@@ -69,8 +72,8 @@ DRO_API dro_status dro_engine_get_info(const dro_engine* engine, dro_engine_info
  * its training data. Any of the three may be NULL. */
 DRO_API dro_status dro_engine_get_channel(const dro_engine* engine, int32_t index,
                                           const char** name, double* mean, double* deviation);
-/* The τ for this many DDIM steps (0 for 10), and the relative error up to which frames are trusted.
- * Both are NaN if the engine is not calibrated for it. Either may be NULL. */
+/* The τ for this many DDIM steps (0 for the engine's), and the relative error up to which frames
+ * are trusted. Both are NaN if the engine is not calibrated for it. Either may be NULL. */
 DRO_API dro_status dro_engine_get_calibration(const dro_engine* engine, int32_t ddim_steps,
                                               double* tau, double* tolerance);
 
@@ -93,16 +96,20 @@ typedef struct dro_array {
 
 typedef struct dro_rollout dro_rollout;
 
+/* Whether a causal engine predicts fewer than F frames after small steps. */
+enum { DRO_SHORT_AS_CALIBRATED = 0, DRO_SHORT_ON = 1, DRO_SHORT_OFF = 2 };
+
 typedef struct dro_settings {
-  size_t size;        /* sizeof(dro_settings) */
-  int32_t samples;    /* K, or 0 for 2 */
-  int32_t ddim_steps; /* S, or 0 for 10 */
-  int32_t step;       /* a fixed step, or 0 to follow τ */
-  double tau;         /* or 0 for the calibrated τ; with none, every step is F */
-  uint64_t seed, id;  /* which together name the noise */
+  size_t size;           /* sizeof(dro_settings) */
+  int32_t samples;       /* K, or 0 for 2 */
+  int32_t ddim_steps;    /* S, or 0 for the engine's */
+  int32_t step;          /* a fixed step, or 0 to follow τ */
+  double tau;            /* or 0 for the calibrated τ; with none, every step is F */
+  uint64_t seed, id;     /* which together name the noise */
+  int32_t short_windows; /* one of the above */
 } dro_settings;
 
-#define DRO_DEFAULT_SETTINGS {sizeof(dro_settings), 0, 0, 0, 0.0, 0, 0}
+#define DRO_DEFAULT_SETTINGS {sizeof(dro_settings), 0, 0, 0, 0.0, 0, 0, 0}
 
 /* Allocates all that the rollout will need. `settings` may be NULL. On failure `*rollout` is NULL.
  */

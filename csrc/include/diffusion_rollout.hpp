@@ -149,7 +149,7 @@ class Engine {
   std::unique_ptr<dro_engine, detail::Release> handle_;
 };
 
-// samples, ddim_steps, step, tau, seed and id, each at its default.
+// samples, ddim_steps, step, tau, seed, id and short_windows, each at its default.
 struct Settings : dro_settings {
   Settings() : dro_settings DRO_DEFAULT_SETTINGS {}
 };

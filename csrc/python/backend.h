@@ -11,7 +11,8 @@ namespace dro {
 // Device addresses, as integers that any library takes.
 struct PythonBinding {
   uintptr_t context, x, level, v, stream;
-  int max_rows;
+  uintptr_t horizons;  // in host memory
+  int max_rows, samples;
   std::vector<float> levels;  // of the DDIM steps
 };
 
@@ -33,21 +34,29 @@ class PythonDenoiser final : public VelocityDenoiser {
                            address(level_.get()),
                            address(v_.get()),
                            address(binding.stream.handle()),
+                           address(binding.horizons),
                            binding.max_rows,
+                           binding.samples,
                            {binding.levels.begin(), binding.levels.end() - 1}};
     pybind11::gil_scoped_acquire lock;
     denoiser_ = hold(backend.attr("bind")(io));
   }
 
-  void prepare(int rows) override { call("prepare", rows); }
+  void prepare(int rows) override {
+    if (binding_.causal) settle();
+    call("prepare", rows);
+  }
 
  private:
-  void velocity(int rows) override { call("velocity", rows); }
+  void velocity(int rows, int frames) override {
+    binding_.causal ? call("velocity", rows, frames) : call("velocity", rows);
+  }
 
-  void call(const char* method, int rows) {
+  template <class... Sizes>
+  void call(const char* method, Sizes... sizes) {
     pybind11::gil_scoped_acquire lock;
     if (PyErr_CheckSignals() != 0) throw pybind11::error_already_set();
-    denoiser_->attr(method)(rows);
+    denoiser_->attr(method)(sizes...);
   }
 
   std::shared_ptr<pybind11::object> denoiser_;
@@ -58,6 +67,7 @@ class PythonBackend final : public Backend {
   explicit PythonBackend(pybind11::object backend) : backend_(hold(backend)) {
     name = backend.attr("name").cast<std::string>();
     needs_warm_up = capturable = backend.attr("capturable").cast<bool>();
+    causal = pybind11::getattr(backend, "causal", pybind11::bool_(false)).cast<bool>();
     row_bytes = backend.attr("row_bytes").cast<size_t>();
   }
 

@@ -82,6 +82,25 @@ void bind_devices(py::module_& m) {
       .def("__dlpack_device__", [](const Array& a) { return std::pair(2, a.gpu); });
 }
 
+Floats denoise(const Engine& engine, const Floats& context, const Floats& x, float level) {
+  const Spec& spec = engine.spec;
+  const auto holds_frames = [&](const Floats& a) {
+    return a.ndim() > 2 && a.size() > 0 &&
+           a.size() == a.shape(0) * a.shape(1) * py::ssize_t(spec.frame_size());
+  };
+  if (!holds_frames(context) || !holds_frames(x) || context.shape(1) != spec.context ||
+      x.shape(0) % context.shape(0) != 0) {
+    fail(
+        Fault::input,
+        "context and x must be (trajectories, C, channel, x, y) and (rows, F, channel, x, y), with "
+        "as many rows for each trajectory");
+  }
+  Floats v(frames_shape(spec, {x.shape(0), x.shape(1)}));
+  engine.denoise(context.data(), x.data(), level, int(context.shape(0)),
+                 int(x.shape(0) / context.shape(0)), int(x.shape(1)), v.mutable_data());
+  return v;
+}
+
 void bind_engines(py::module_& m) {
   py::class_<EngineFile>(m, "EngineFile", py::buffer_protocol())
       .def(py::init<std::string>())
@@ -110,12 +129,16 @@ void bind_engines(py::module_& m) {
       .def_readonly("v", &PythonBinding::v)
       .def_readonly("stream", &PythonBinding::stream)
       .def_readonly("levels", &PythonBinding::levels)
+      .def_readonly("horizons", &PythonBinding::horizons)
+      .def_readonly("samples", &PythonBinding::samples)
       .def_readonly("max_rows", &PythonBinding::max_rows);
 
   py::class_<StepRule>(m, "StepRule")
       .def_property_readonly(
           "tau",
           [](const StepRule& r) { return r.fixed_step ? std::nullopt : std::optional(r.tau); })
+      .def_readonly("ddim_steps", &StepRule::ddim_steps)
+      .def_readonly("short_windows", &StepRule::short_windows)
       .def_readonly("fixed_step", &StepRule::fixed_step);
 
   py::class_<Engine, std::shared_ptr<Engine>>(m, "Engine")
@@ -127,17 +150,7 @@ void bind_engines(py::module_& m) {
       .def_property_readonly("backend", [](const Engine& e) { return e.backend->name; })
       .def("step_rule", &Engine::step_rule)
       .def("largest_batch", &Engine::largest_batch)
-      .def("denoise", [](const Engine& engine, const Floats& context, const Floats& x,
-                         float level) {
-        const py::ssize_t rows = x.shape(0), size = rows * engine.spec.frame_size();
-        if (context.size() != size * engine.spec.context || x.size() != size * engine.spec.future) {
-          fail(Fault::input,
-               "context and x must be (rows, C, channel, x, y) and (rows, F, channel, x, y)");
-        }
-        Floats v(frames_shape(engine.spec, {rows, engine.spec.future}));
-        engine.denoise(context.data(), x.data(), level, int(rows), v.mutable_data());
-        return v;
-      });
+      .def("denoise", denoise);
 
   m.def("probe_input", [](size_t size) { return Floats(size, probe_input(size).data()); });
   m.def("probe_index", probe_index);
@@ -183,13 +196,14 @@ py::tuple next_window(Rollout& rollout, int64_t most) {
   }
   const int step = rollout.reports()->step, count = int(std::min<int64_t>(ready, most));
   Floats frames(frames_shape(spec, {count}));
-  Floats samples(frames_shape(spec, {batch.samples, spec.future}));
+  Floats samples(frames_shape(spec, {batch.samples, batch.horizon(0)}));
   const Reports reports(count, rollout.reports());
   rollout.take(Array(frames).trajectories(*batch.engine, 1, 0, count).first, count);
   if (count < std::min<int64_t>(step, most)) rollout.ready();  // throws: the next one is not finite
   Entered entered(*batch.engine->device);
   batch.read_samples(0, samples.mutable_data());
-  return py::make_tuple(frames, reports, samples, Floats(spec.future, batch.uncertainty(0)), step);
+  return py::make_tuple(frames, reports, samples, Floats(batch.horizon(0), batch.uncertainty(0)),
+                        step);
 }
 
 void bind_rollouts(py::module_& m) {

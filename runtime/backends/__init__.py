@@ -2,6 +2,14 @@
 
 On a GPU the core calls a capturable one once with each number of rows to warm it up, then under
 stream capture, and from then on only replays the graph. The device is current during every call.
+
+The binding's `context` is (row, C, channel, x, y), and `x` and `v` are (row, F, channel, x, y). A
+row is one sample, and row r belongs to trajectory r // io.samples.
+
+The back end of a causal engine may set `causal = True`. Then `context` has one entry for each
+trajectory, and the call is `velocity(rows, frames)`, with `x` and `v` dense (row, frames, channel,
+x, y). The warm-up is for each pair of the two. `horizons` is the host address of each trajectory's
+own number of frames, as int32: a denoiser that is not captured may skip the frames past it.
 """
 
 import os
@@ -19,8 +27,9 @@ class Denoiser(Protocol):
     def prepare(self, rows: int) -> None:
         """Called once a window, when the context has changed."""
 
-    def velocity(self, rows: int) -> None:
-        """Write v for the first `rows` rows of the binding, in its stream's order."""
+    @property
+    def velocity(self) -> Callable[..., None]:
+        """Writes v for the first `rows` rows of the binding, in its stream's order."""
 
 
 class Backend(Protocol):
