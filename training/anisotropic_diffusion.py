@@ -5,6 +5,7 @@ from scipy import fft
 
 from training import spectral
 
+GRID = (64, 64)
 DIFFUSIVITY = ((1e-3, 5e-4), (5e-4, 2e-3))
 FRAME_TIME = 0.1
 HIGHEST_MODE = 5

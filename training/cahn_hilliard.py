@@ -5,6 +5,7 @@ from scipy import fft
 
 from training import spectral
 
+GRID = (64, 64)
 MOBILITY = 1.0
 KAPPA = 0.5
 BARRIER = 2.0

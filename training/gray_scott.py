@@ -1,10 +1,13 @@
 """Gray-Scott reaction and diffusion on the periodic square [-1, 1]², with The Well's constants."""
 
+from collections.abc import Callable
+
 import numpy as np
 from scipy import fft
 
 from training import spectral
 
+GRID = (64, 64)
 DIFFUSIVITIES = (2e-5, 1e-5)
 # The feed and kill rates of six kinds of pattern.
 RATES = (
@@ -16,15 +19,20 @@ RATES = (
     (0.030, 0.062),
 )
 FRAME_TIME = 100.0
-TIME_STEP = 0.5
+TIME_STEP = 2.0
 FEWEST_CELLS = 128  # along an axis; coarser grids do not resolve the fronts
 
 
 def evolve(
     u: np.ndarray, feed: float, kill: float, duration: float, time_step: float = TIME_STEP
 ) -> np.ndarray:
-    """Advance the two concentrations (2, x, y)."""
-    grid = u.shape[-2:]
+    """Advance the two concentrations (2, x, y), in their own precision."""
+    return _solver(u.shape[-2:], feed, kill, time_step)(u, duration)
+
+
+def _solver(
+    grid: tuple[int, ...], feed: float, kill: float, time_step: float
+) -> Callable[[np.ndarray, float], np.ndarray]:
     kx, ky = spectral.wavenumbers(grid, (2 / grid[0], 2 / grid[1]))
     losses = (feed, feed + kill)
     linear = np.array(
@@ -33,15 +41,15 @@ def evolve(
 
     def reaction(u: np.ndarray) -> np.ndarray:
         converted = fft.rfft2(u[0] * u[1] * u[1])
-        change = np.stack([-converted, converted])
+        change = np.array([-converted, converted])
         change[0, 0, 0] += feed * u[0].size
         return change
 
-    return spectral.integrate(u, linear, reaction, duration, time_step)
+    return spectral.fourth_order(linear, reaction, time_step)
 
 
 def random_start(rng: np.random.Generator, grid: tuple[int, int]) -> np.ndarray:
-    """Gaussian bumps or smooth noise of the second species, which displaces the first."""
+    """Gaussian bumps or patches of noise of the second species, which displaces the first."""
     kx, ky = spectral.wavenumbers(grid, (2 / grid[0], 2 / grid[1]))
     if rng.random() < 0.5:
         bumps = rng.uniform((-1, -1, 0.04, 1), (1, 1, 0.06, 3), (rng.integers(10, 101), 4))
@@ -52,8 +60,9 @@ def random_start(rng: np.random.Generator, grid: tuple[int, int]) -> np.ndarray:
     else:
         spectrum = fft.rfft2(rng.standard_normal(grid)) * np.exp(-(0.06**2) * (kx**2 + ky**2) / 2)
     pattern = fft.irfft2(spectrum, grid)
-    pattern = (pattern - pattern.min()) / np.ptp(pattern)
-    return np.array([1 - pattern, pattern])
+    # Only the peaks of noise: a start that reacts everywhere at once uses up its feed and dies.
+    pattern = np.maximum(pattern / pattern.max(), 0)
+    return np.array([1 - pattern, pattern], np.float32)
 
 
 def trajectory(rng: np.random.Generator, frames: int, grid: tuple[int, int]) -> np.ndarray:
@@ -61,5 +70,6 @@ def trajectory(rng: np.random.Generator, frames: int, grid: tuple[int, int]) -> 
     feed, kill = RATES[rng.integers(len(RATES))]
     every_x, every_y = (-(-FEWEST_CELLS // cells) for cells in grid)
     start = random_start(rng, (grid[0] * every_x, grid[1] * every_y))
-    history = spectral.record(start, lambda u: evolve(u, feed, kill, FRAME_TIME), frames)
+    advance = _solver(start.shape[-2:], feed, kill, TIME_STEP)
+    history = spectral.record(start, lambda u: advance(u, FRAME_TIME), frames)
     return history[..., ::every_x, ::every_y].copy()

@@ -1,6 +1,7 @@
 """Simulate trajectories of a PDE, to train or test on."""
 
 import argparse
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,30 +10,54 @@ import numpy as np
 from runtime import backends, cli, files
 
 with cli.needs_extra("export"):
-    from training import anisotropic_diffusion, cahn_hilliard, gray_scott
+    from training import anisotropic_diffusion, cahn_hilliard, gray_scott, turbulent_layer
 
+# Each has a default GRID and a function `trajectory(rng, frames, grid)`.
 SIMULATORS = {
-    "anisotropic-diffusion": anisotropic_diffusion.trajectory,
-    "cahn-hilliard": cahn_hilliard.trajectory,
-    "gray-scott": gray_scott.trajectory,
+    "anisotropic-diffusion": anisotropic_diffusion,
+    "cahn-hilliard": cahn_hilliard,
+    "gray-scott": gray_scott,
+    "turbulent-layer": turbulent_layer,
 }
 
 
-def simulate(
-    pde: str, trajectories: int, seed: int, frames: int = 101, grid: tuple[int, int] = (64, 64)
-) -> np.ndarray:
-    """Return (trajectory, time, channel, x, y). Trajectory i depends on the seed and i alone."""
+def one_by_one(
+    pde: str, trajectories: int, seed: int, frames: int, grid: tuple[int, int] | None
+) -> Iterator[np.ndarray]:
+    """Yield each trajectory (time, channel, x, y). Trajectory i depends on the seed and i alone."""
+    simulator = SIMULATORS[pde]
 
     def one(index: int) -> np.ndarray:
-        return SIMULATORS[pde](np.random.default_rng([seed, index]), frames, grid)
+        rng = np.random.default_rng([seed, index])
+        return simulator.trajectory(rng, frames, tuple(grid or simulator.GRID))
 
-    done = []
-    pool = ThreadPoolExecutor(backends.default_threads())
-    with pool, cli.progress_bar(trajectories, "trajectory") as bar:
-        for frames_of_one in pool.map(one, range(trajectories)):
-            done.append(frames_of_one)
-            bar.update()
-    return np.stack(done)
+    threads = backends.default_threads()
+    ahead = 4 * threads  # so that a slow disk does not fill the memory
+    with ThreadPoolExecutor(threads) as pool, cli.progress_bar(trajectories, "trajectory") as bar:
+        for first in range(0, trajectories, ahead):
+            for trajectory in pool.map(one, range(trajectories)[first : first + ahead]):
+                bar.update()
+                yield trajectory
+
+
+def simulate(
+    pde: str, trajectories: int, seed: int, frames: int = 101, grid: tuple[int, int] | None = None
+) -> np.ndarray:
+    """Return (trajectory, time, channel, x, y), on the simulator's own grid unless one is given."""
+    return np.stack(list(one_by_one(pde, trajectories, seed, frames, grid)))
+
+
+def stream(path: Path, trajectories: Iterator[np.ndarray], count: int) -> tuple[int, ...]:
+    """Write a .npy file as its trajectories arrive, and return its shape."""
+    # Not through a memory map, where a full disk is a bus error.
+    with files.replacing(path) as partial, partial.open("wb") as file:
+        for index, trajectory in enumerate(trajectories):
+            if index == 0:
+                shape = (count, *trajectory.shape)
+                header = {"descr": trajectory.dtype.str, "fortran_order": False, "shape": shape}
+                np.lib.format.write_array_header_1_0(file, header)
+            file.write(trajectory.tobytes())
+    return shape
 
 
 def main() -> None:
@@ -41,15 +66,22 @@ def main() -> None:
     parser.add_argument("--output", type=Path, required=True, help="a .npy or .npz file")
     parser.add_argument("--trajectories", type=cli.positive, default=100, help="default: 100")
     parser.add_argument("--frames", type=cli.positive, default=101, help="default: 101")
-    parser.add_argument("--grid", type=cli.positive, nargs=2, default=(64, 64), metavar=("X", "Y"))
+    parser.add_argument(
+        "--grid", type=cli.positive, nargs=2, metavar=("X", "Y"), help="default: the PDE's own"
+    )
     parser.add_argument("--seed", type=cli.natural, default=0, help="give test data its own")
     parser.add_argument("--overwrite", action="store_true")
     args = parser.parse_args()
 
     files.check_output(args.output, files.ARRAY_SUFFIXES, args.overwrite)
-    data = simulate(args.pde, args.trajectories, args.seed, args.frames, tuple(args.grid))
-    files.write_arrays(args.output, data)
-    print(f"wrote {args.output}: {data.shape} as {files.AXES}")
+    settings = (args.pde, args.trajectories, args.seed, args.frames, args.grid)
+    if args.output.suffix.lower() == ".npy":
+        shape = stream(args.output, one_by_one(*settings), args.trajectories)
+    else:
+        data = simulate(*settings)
+        files.write_arrays(args.output, data)
+        shape = data.shape
+    print(f"wrote {args.output}: {shape} as {files.AXES}")
 
 
 if __name__ == "__main__":
