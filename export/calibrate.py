@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from runtime import Calibration, Engine, InputError, Result, _core, cli, files, metrics
+from runtime import Calibration, Engine, InputError, Result, _core, cli, files, metrics, readers
 from runtime.evaluate import add_data_arguments, split
 
 with cli.needs_extra("export"):
@@ -142,7 +142,7 @@ def main() -> None:
     files.check_output(args.model, [".safetensors"], overwrite=True)
     checkpoint = Checkpoint.load(args.model)
     spec = checkpoint.spec
-    data = files.read_trajectories(args.input, spec.frame_shape)[: args.trajectories]
+    data = readers.from_arguments(args.input, args, spec).view(slice(args.trajectories))
     observed, true = split(data, args.given or spec.context, args.frames)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "dit.onnx" if args.device == "cpu" else "dit.kernels")

@@ -2,6 +2,7 @@
 
 from runtime.engine import Engine
 from runtime.errors import DeviceError, DivergedError, EngineError, InputError, RolloutError
+from runtime.readers import Trajectories, read
 from runtime.results import Result, Window
 from runtime.spec import Calibration, Spec, probe_input
 
@@ -15,6 +16,8 @@ __all__ = [
     "Result",
     "RolloutError",
     "Spec",
+    "Trajectories",
     "Window",
     "probe_input",
+    "read",
 ]

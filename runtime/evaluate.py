@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from runtime import Engine, InputError, cli, files, metrics, options
+from runtime import Engine, InputError, cli, metrics, options, readers
 
 WINDOWS_PER_TRAJECTORY = 4
 
@@ -15,20 +15,22 @@ WINDOWS_PER_TRAJECTORY = 4
 def add_data_arguments(parser: argparse.ArgumentParser) -> None:
     """The flags that name the trajectories to score, and say where to split them."""
     add = parser.add_argument
-    add("--input", type=Path, required=True, metavar="FILE", help=f".npy or .npz {files.AXES}")
+    add("--input", type=Path, required=True, metavar="FILE", help=readers.HELP)
     add("--given", type=cli.positive, metavar="N", help="how many frames are observed; default: C")
     add("--frames", type=cli.positive, metavar="N", help="how many to score; default: all the rest")
+    readers.add_arguments(parser)
 
 
-def split(data: np.ndarray, given: int, frames: int | None) -> tuple[np.ndarray, np.ndarray]:
+def split(
+    data: readers.Trajectories, given: int, frames: int | None
+) -> tuple[np.ndarray, np.ndarray]:
     """The given frames, and the true ones that follow."""
     if data.shape[1] < given + (frames or 1):
         raise InputError(
             f"the input holds {data.shape[1]} frames, "
             f"too few for {given} given and {frames or 1} more"
         )
-    data = files.finite_float32(data[:, : given + frames] if frames else data)
-    return data[:, :given], data[:, given:]
+    return data[:, :given], data[:, given : given + frames if frames else None]
 
 
 def uncertainty_error_correlation(
@@ -91,7 +93,7 @@ def main() -> None:
     args = parser.parse_args()
 
     engine = options.open_engine(args)
-    data = files.read_trajectories(args.input, engine.spec.frame_shape)
+    data = readers.from_arguments(args.input, args, engine.spec)
     report = evaluate(
         engine, *split(data, args.given or engine.spec.context, args.frames), options.sampling(args)
     )

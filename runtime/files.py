@@ -1,14 +1,11 @@
-"""Reading trajectories, and writing files so that nothing is lost or left half done."""
+"""Writing files so that nothing is lost or left half done."""
 
 import itertools
 import os
 import secrets
-import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from tokenize import TokenError
 
 import numpy as np
 
@@ -16,54 +13,6 @@ from runtime.errors import InputError
 
 AXES = "(trajectory, time, channel, x, y)"
 ARRAY_SUFFIXES = (".npy", ".npz")
-
-
-def read_trajectories(path: Path, frame_shape: tuple[int, ...] | None = None) -> np.ndarray:
-    """Open an array with the five axes of `AXES`. A `.npy` file is mapped, not read.
-
-    A single trajectory may lack its own axis, if its frames have the expected `frame_shape`.
-    """
-    try:
-        array = np.load(path, mmap_mode="r", allow_pickle=False)
-        if isinstance(array, np.lib.npyio.NpzFile):
-            with array as archive:
-                array = np.asarray(archive[_array_name(path, archive.files)])
-    except InputError:
-        raise
-    except (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"{path} is not a whole .npy or .npz file of numbers") from error
-    if array.dtype.kind not in "fiu":
-        raise InputError(f"{path} holds {array.dtype} values, and frames must be real numbers")
-    if array.shape[1:] == frame_shape:
-        array = array[None]
-    if array.ndim != 5 or array.size == 0:
-        raise InputError(f"{path} has shape {array.shape}; save it with the five axes {AXES}")
-    return array
-
-
-def _array_name(path: Path, names: list[str]) -> str:
-    if "frames" in names:
-        return "frames"
-    if len(names) != 1:
-        raise InputError(f"{path} holds the arrays {names}; name the one to use 'frames'")
-    return names[0]
-
-
-def finite_float32(
-    frames: np.ndarray, first_trajectory: int = 0, first_frame: int = 0
-) -> np.ndarray:
-    """Convert trajectories to C-ordered float32, naming the first value that is not finite."""
-    with np.errstate(over="ignore"):
-        converted = np.ascontiguousarray(frames, np.float32)
-    finite = np.isfinite(converted)
-    if not finite.all():
-        index = np.unravel_index(finite.argmin(), finite.shape)
-        row, time, channel, x, y = map(int, index)
-        raise InputError(
-            f"the input is not finite in float32: trajectory {first_trajectory + row}, frame "
-            f"{first_frame + time}, channel {channel} holds {frames[index]} at x={x}, y={y}"
-        )
-    return converted
 
 
 def check_output(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from runtime import _core, files
+from runtime import _core, files, readers
 from runtime.errors import InputError
 from runtime.spec import Spec
 
@@ -53,14 +53,14 @@ def read_contexts(data: Any, spec: Spec, given: int | None, device: _core.Device
         return Contexts(array, first, array.shape[0] if len(array.shape) == 5 else 1, True)
 
     with _converting():
-        values = np.asanyarray(data)
+        values = data if isinstance(data, readers.Trajectories) else np.asanyarray(data)
     if values.dtype.kind not in "fiu":
         raise InputError(f"the input holds {values.dtype} values, and frames must be real numbers")
     first = _first_frame(values.shape, spec, given)
     contexts = (values if values.ndim == 5 else values[None])[:, first : first + spec.context]
     if np.ma.is_masked(contexts):
         raise InputError("the input has masked values; the model needs one in every cell")
-    converted = files.finite_float32(contexts, first_frame=first)
+    converted = readers.finite_float32(contexts, first_frame=first)
     return Contexts(_core.Array(converted), 0, len(converted), False)
 
 

@@ -9,7 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from runtime import DivergedError, Engine, InputError, Result, _core, bundled, cli, files, options
+from runtime import (
+    DivergedError,
+    Engine,
+    InputError,
+    Result,
+    _core,
+    bundled,
+    cli,
+    files,
+    options,
+    readers,
+)
 from runtime.engine import DEFAULT_FRAMES
 
 FAST_ENGINE = """This machine has a GPU, and this run does not use it. For the fast engine:
@@ -20,7 +31,7 @@ and then pass --engine dit.kernels"""
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m runtime.rollout", description=__doc__)
     add = parser.add_argument
-    add("--input", type=Path, metavar="FILE", help=f"a .npy or .npz file {files.AXES}")
+    add("--input", type=Path, metavar="FILE", help=readers.HELP)
     add(
         "--output",
         type=Path,
@@ -38,14 +49,15 @@ def parse_arguments() -> argparse.Namespace:
         help="default: %(default)s",
     )
     add("--overwrite", action="store_true", help="replace the output if it exists")
+    readers.add_arguments(parser)
     options.add_arguments(parser)
     return parser.parse_args()
 
 
-def read_input(path: Path | None, engine: Engine) -> np.ndarray:
-    if path:
-        return files.read_trajectories(path, engine.spec.frame_shape)
-    start = files.read_trajectories(bundled.start(bundled.DEFAULT))
+def read_input(args: argparse.Namespace, engine: Engine) -> readers.Trajectories:
+    if args.input:
+        return readers.from_arguments(args.input, args, engine.spec)
+    start = readers.read(bundled.start(bundled.DEFAULT))
     if start.shape[2:] != engine.spec.frame_shape:
         raise InputError("the bundled start does not fit this engine; pass --input")
     return start
@@ -125,11 +137,11 @@ def save(path: Path, result: Result) -> None:
 
 def main() -> None:
     args = parse_arguments()
-    if args.output:
-        sources = [args.input or bundled.start(bundled.DEFAULT), bundled.resolve(args.engine)]
-        files.check_output(args.output, files.ARRAY_SUFFIXES, args.overwrite, sources)
     engine = options.open_engine(args)
-    data = read_input(args.input, engine)
+    data = read_input(args, engine)
+    if args.output:
+        sources = [*data.paths, engine.path]
+        files.check_output(args.output, files.ARRAY_SUFFIXES, args.overwrite, sources)
     advise(args, engine)
 
     started = time.perf_counter()

@@ -84,14 +84,17 @@ def test_bad_inputs_are_named_and_nothing_is_written(flags, start, tmp_path):
         "cut.npz": (tmp_path / "two.npz").read_bytes()[:999],
     }.items():
         (tmp_path / name).write_bytes(data)
-        assert "not a whole .npy or .npz" in refusal(ROLLOUT, *flags, "--input", name)
     for name, message in {
+        "cut.npy": "cut short",
+        "cut.npz": "cut short",
+        "empty.npy": "is empty",
+        "pickle.npy": "is not a .npy",
         "turned.npy": "shape (2, 2, 2, 20, 12)",
-        "flat.npy": "five axes",
+        "flat.npy": "needs 2 frames",
         "nan.npy": "trajectory 1, frame 1, channel 0",
         "text.npy": "real numbers",
-        "objects.npy": "file of numbers",
-        "two.npz": "['u', 'v']",
+        "objects.npy": "real numbers",
+        "two.npz": "--fields u_0,u_1",
         "missing.npy": "No such file",
     }.items():
         assert message in refusal(ROLLOUT, *flags, "--input", name, "--output=out.npy")

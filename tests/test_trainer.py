@@ -69,7 +69,7 @@ def test_validation_takes_whole_trajectories_or_the_end_of_one():
         (2, 50),
     ]
     seen, unseen = training_data.hold_out(times[:1], 0.05, 10)
-    assert (seen.max(), unseen.min(), unseen.max()) == (39, 40, 49)
+    assert (seen[:].max(), unseen[:].min(), unseen[:].max()) == (39, 40, 49)
     assert training_data.hold_out(times, 0, 10)[1] is None
     with pytest.raises(InputError, match="--validation 0"):
         training_data.hold_out(times[:1, :19], 0.05, 10)

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runtime import files
 from runtime.errors import InputError
+from runtime.readers import Trajectories, wrap
 from training import diffusion
 from training.model import Config
 
@@ -25,15 +25,14 @@ class Statistics(NamedTuple):
     maximum: tuple[float, ...]
 
 
-def channel_statistics(data: np.ndarray) -> Statistics:
+def channel_statistics(data: np.ndarray | Trajectories) -> Statistics:
     """A constant channel gets a deviation of 1."""
-    frames_at_once = max(PIECE_VALUES // data[0, 0].size, 1)
+    data = wrap(data)
+    frames_at_once = max(PIECE_VALUES // math.prod(data.shape[2:]), 1)
     counts, means, variances, extremes = [], [], [], []
     for index in range(len(data)):
         for time in range(0, data.shape[1], frames_at_once):
-            piece = files.finite_float32(
-                data[index : index + 1, time : time + frames_at_once], index, time
-            )
+            piece = data[index : index + 1, time : time + frames_at_once]
             counts.append(piece.shape[1])
             means.append(piece.mean(axis=(0, 1, 3, 4), dtype=np.float64))
             variances.append(piece.var(axis=(0, 1, 3, 4), dtype=np.float64))
@@ -45,8 +44,11 @@ def channel_statistics(data: np.ndarray) -> Statistics:
     return Statistics(*(tuple(column.tolist()) for column in columns))
 
 
-def hold_out(data: np.ndarray, share: float, window: int) -> tuple[np.ndarray, np.ndarray | None]:
+def hold_out(
+    data: np.ndarray | Trajectories, share: float, window: int
+) -> tuple[Trajectories, Trajectories | None]:
     """Keep the last trajectories for validation, or the end of a single one."""
+    data = wrap(data)
     trajectories, frames = data.shape[:2]
     if frames < window:
         raise InputError(f"a window needs {window} frames, and the data has {frames}")
@@ -54,13 +56,13 @@ def hold_out(data: np.ndarray, share: float, window: int) -> tuple[np.ndarray, n
         return data, None
     if trajectories > 1:
         cut = max(trajectories - math.ceil(share * trajectories), 1)
-        return data[:cut], data[cut:]
+        return data.view(slice(cut)), data.view(slice(cut, None))
     cut = frames - max(math.ceil(share * frames), window)
     if cut < window:
         raise InputError(
             f"one trajectory of {frames} frames is too short to hold some out; pass --validation 0"
         )
-    return data[:, :cut], data[:, cut:]
+    return data.view(time=slice(cut)), data.view(time=slice(cut, None))
 
 
 def check_symmetries(symmetries: tuple[str, ...], config: Config) -> None:
@@ -74,7 +76,7 @@ def check_symmetries(symmetries: tuple[str, ...], config: Config) -> None:
 class Examples:
     """An example depends on the seed and its number alone, so a run can resume or be shared."""
 
-    data: np.ndarray
+    data: np.ndarray | Trajectories
     config: Config
     mean: tuple[float, ...]
     std: tuple[float, ...]

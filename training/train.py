@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from runtime import cli, files
+from runtime import cli, files, readers
 from runtime.errors import DeviceError, InputError
 from training.presets import DEFAULT_STEPS, PRESETS, SYMMETRIES, Recipe
 
@@ -80,7 +80,7 @@ def finish(checkpoint: Checkpoint, output: Path) -> None:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m training.train", description=__doc__)
     add, default = parser.add_argument, "default: %(default)s"
-    add("--data", type=Path, required=True, help=f"a .npy or .npz file {files.AXES}")
+    add("--data", type=Path, required=True, help=readers.HELP)
     add("--output", type=Path, required=True, help="a .safetensors file")
     add("--preset", choices=PRESETS, default="tokens-640", help=default)
     add("--mask", choices=("full", "causal"), default="full", help=default)
@@ -106,6 +106,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--compile", action="store_true", help="use torch.compile, which pays on long runs")
     add("--overwrite", action="store_true", help="replace the output, and any run left unfinished")
     add("--resume", action="store_true", help="go on with the run that this command began")
+    readers.add_arguments(parser)
     args = parser.parse_args()
     if not (0 <= args.validation < 1 and 0 <= args.ema < 1):
         parser.error("--validation and --ema must be at least 0 and under 1")
@@ -125,8 +126,10 @@ def main() -> None:
             f"{state} holds an unfinished run; pass --resume, or --overwrite to start anew"
         )
     device = ranks.choose_device(args.device)
-    data = files.read_trajectories(args.data)
-    channels = tuple(args.channels or (f"channel_{index}" for index in range(data.shape[2])))
+    data = readers.from_arguments(args.data, args)
+    channels = tuple(
+        args.channels or data.channels or (f"channel_{index}" for index in range(data.shape[2]))
+    )
     if len(channels) != data.shape[2]:
         raise InputError(f"--channels gives {len(channels)} names for {data.shape[2]} channels")
     config = Config(

@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from runtime import files
 from runtime.errors import InputError
+from runtime.readers import Trajectories
 from runtime.spec import Spec
 from training import diffusion
 from training.checkpoint import Checkpoint
@@ -54,7 +55,12 @@ def has_bf16(device: torch.device) -> bool:
 
 class Trainer:
     def __init__(
-        self, data: np.ndarray, config: Config, recipe: Recipe, ranks: Ranks, compiled: bool = False
+        self,
+        data: np.ndarray | Trajectories,
+        config: Config,
+        recipe: Recipe,
+        ranks: Ranks,
+        compiled: bool = False,
     ) -> None:
         if recipe.batch % ranks.count:
             raise InputError(f"--batch {recipe.batch} does not divide among {ranks.count} ranks")

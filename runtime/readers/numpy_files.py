@@ -1,0 +1,95 @@
+""".npy and .npz files, mapped where they are not compressed. Nothing is ever unpickled."""
+
+import mmap
+import struct
+import zipfile
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from runtime.errors import InputError
+from runtime.readers.store import Index, Store, Variable
+
+ZIP_HEADER = struct.Struct("<26xHH")  # a member's: the lengths of its name and its extra field
+
+
+class NumpyStore(Store):
+    def __init__(self, path: Path, zipped: bool) -> None:
+        self.path, self.format = path, ".npz" if zipped else ".npy"
+        self._variables: dict[str, Variable] = {}
+        self._places: dict[str, tuple[int, bool]] = {}  # the offset, and whether in Fortran order
+        self._inflated: dict[str, np.ndarray] = {}
+        with path.open("rb") as file:
+            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            if zipped:
+                self._list_archive(file)
+            else:
+                self._add("", file, 0, len(self._map))
+
+    def _list_archive(self, file: IO[bytes]) -> None:
+        with zipfile.ZipFile(file) as archive:
+            for entry in archive.infolist():
+                if not entry.filename.endswith(".npy"):
+                    continue
+                start = None
+                if entry.compress_type == zipfile.ZIP_STORED:
+                    lengths = ZIP_HEADER.unpack_from(self._map, entry.header_offset)
+                    start = entry.header_offset + ZIP_HEADER.size + sum(lengths)
+                with archive.open(entry) as member:
+                    self._add(entry.filename.removesuffix(".npy"), member, start, entry.file_size)
+        if not self._variables:
+            raise InputError(f"{self.path} is an archive with no .npy arrays; use numpy.savez")
+
+    def _add(self, name: str, file: IO[bytes], start: int | None, length: int) -> None:
+        old = npy.read_magic(file) == (1, 0)
+        shape, fortran, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
+            file
+        )
+        variable = self._variables[name] = Variable(name, shape, dtype)
+        if dtype.hasobject:
+            return
+        if (needed := file.tell() + variable.size * dtype.itemsize) > length:
+            raise ValueError(f"shape {shape} needs {needed} bytes, and there are {length}")
+        if start is not None:
+            self._places[name] = start + file.tell(), fortran
+
+    def names(self, group: str = "") -> list[str]:
+        return list(self._variables)
+
+    def variable(self, name: str) -> Variable:
+        return self._variables[name]
+
+    def read(self, name: str, index: Index = ()) -> np.ndarray:
+        if name not in self._places:
+            if name not in self._inflated:
+                with np.load(self.path, allow_pickle=False) as archive:
+                    self._inflated[name] = archive[name]
+            return self._inflated[name][index]
+        variable, (offset, fortran) = self._variables[name], self._places[name]
+        order = "F" if fortran else "C"
+        array: np.ndarray = np.ndarray(
+            variable.shape, variable.dtype, self._map, offset, order=order
+        )  # type: ignore[call-overload]
+        values = np.array(array[index])
+        self._map.madvise(mmap.MADV_DONTNEED)  # or every page ever read counts as our memory
+        return values
+
+
+class ArrayStore(Store):
+    """An array that is already in memory."""
+
+    format = "array"
+
+    def __init__(self, array: np.ndarray) -> None:
+        self._array = array
+
+    def names(self, group: str = "") -> list[str]:
+        return [""]
+
+    def variable(self, name: str) -> Variable:
+        return Variable("", self._array.shape, self._array.dtype)
+
+    def read(self, name: str, index: Index = ()) -> np.ndarray:
+        return self._array[index]
