@@ -12,7 +12,7 @@ from typing import Self
 
 import numpy as np
 
-from runtime import EngineError, InputError, cli, files
+from runtime import EngineError, InputError, cli, files, readers
 from training.presets import SYMMETRIES
 
 # neuralop imports wandb, which reports to a server, unless that import fails.
@@ -148,7 +148,7 @@ def main() -> None:
 
     files.check_output(args.output, [".safetensors"], args.overwrite, [args.data])
     device = ranks.choose_device(args.device)
-    data = files.read_trajectories(args.data)
+    data = readers.read(args.data)
     config = Config(
         grid=(data.shape[3], data.shape[4]), channels=data.shape[2], periodic=(True, True)
     )
