@@ -29,7 +29,7 @@ endif()
 
 add_library(core OBJECT
   csrc/batch.cpp csrc/cpu_device.cpp csrc/engine.cpp csrc/engine_file.cpp csrc/json.cpp
-  csrc/rollout.cpp csrc/rollout_state.cpp csrc/schedule.cpp csrc/spec.cpp)
+  csrc/onnx_passes.cpp csrc/rollout.cpp csrc/rollout_state.cpp csrc/schedule.cpp csrc/spec.cpp)
 
 # pip's copy of nvcc comes first. It lies in site-packages, which is on CMAKE_PREFIX_PATH.
 find_program(DRO_NVCC nvcc PATH_SUFFIXES nvidia/cu13/bin PATHS /usr/local/cuda/bin)

@@ -7,6 +7,8 @@
 #include <fstream>
 #include <optional>
 
+#include "protobuf.h"
+
 namespace dro {
 namespace {
 
@@ -14,53 +16,13 @@ constexpr std::string_view kKey = "diffusion_rollout";
 constexpr std::string_view kPlanMarker = "{\"diffusion_rollout\":";
 constexpr uintmax_t kMaxFileSize = uintmax_t(1) << 31;  // protobuf's limit
 
-[[noreturn]] void damaged() {
-  fail(Fault::engine, "it is truncated or damaged; copy or export it again");
-}
-
-std::string_view take(std::string_view& bytes, uint64_t count) {
-  if (count > bytes.size()) damaged();
-  const std::string_view front = bytes.substr(0, count);
-  bytes.remove_prefix(count);
-  return front;
-}
-
-uint64_t take_varint(std::string_view& bytes) {
-  uint64_t value = 0;
-  for (int shift = 0; shift < 64; shift += 7) {
-    const uint8_t byte = take(bytes, 1)[0];
-    value |= uint64_t(byte & 0x7F) << shift;
-    if (byte < 0x80) return value;
-  }
-  damaged();
-}
-
-// Calls visit(number, bytes) on each field of a protobuf message that has a length.
-template <class Visit>
-void for_each_field(std::string_view message, Visit visit) {
-  while (!message.empty()) {
-    const uint64_t tag = take_varint(message);
-    const uint64_t value = take_varint(message);
-    if (tag % 8 == 2) {
-      visit(tag / 8, take(message, value));
-    } else if (tag % 8 != 0) {
-      damaged();
-    }
-  }
-}
-
 std::string_view onnx_metadata(std::string_view model) {
   constexpr uint64_t kMetadataProps = 14, kEntryKey = 1, kEntryValue = 2;
   std::optional<std::string_view> found;
-  for_each_field(model, [&](uint64_t number, std::string_view entry) {
-    if (number != kMetadataProps) return;
-    std::string_view key, value;
-    for_each_field(entry, [&](uint64_t part, std::string_view text) {
-      if (part == kEntryKey) key = text;
-      if (part == kEntryValue) value = text;
-    });
-    if (key == kKey) found = value;
-  });
+  for (const Field& entry : fields(model)) {
+    if (entry.number == kMetadataProps && field(entry.content, kEntryKey).content == kKey)
+      found = field(entry.content, kEntryValue).content;
+  }
   if (!found) {
     fail(Fault::engine, "this ONNX file has no '", kKey,
          "' metadata; docs/formats.md shows how to add it");

@@ -4,58 +4,21 @@ The graph is written out rather than traced: its initializers are then the check
 tensors, and its shape does not change with PyTorch's exporter.
 """
 
-import math
-
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from export import onnx_attention
+from export.onnx_attention import DOMAIN, OPSET, Attention
 from export.onnx_builder import Builder
-from training.model import LOGIT_SCALE, NORM_EPS, Config, DiT, visible_tokens
-
-OPSET = 20
-DOMAIN = "diffusion_rollout"
-ATTENTION = "RotaryAttention"
-
-
-def attention_function(config: Config, half: bool) -> onnx.FunctionProto:
-    g = Builder()
-    heads, size, first = config.heads, config.head_size, g.attribute("first_query")
-    parts = g.Split("qkv", axis=2, num_outputs=3, outputs=3)
-    q, k, v = (g.Transpose(g.Reshape(p, [0, 0, heads, size]), perm=[0, 2, 1, 3]) for p in parts)
-
-    def rotate(u: str, cos: str, sin: str, length: float) -> str:
-        u = g.Cast(u, to=TensorProto.FLOAT) if half else u
-        mean_square = g.ReduceMean(g.Pow(u, 2.0), [-1])
-        u = g.Mul(u, g.Div(1.0, g.Sqrt(g.Add(mean_square, NORM_EPS / size))))
-        u = g.Mul(np.full(size, length / math.sqrt(size), np.float32), u)
-        # In this form OpenVINO recognises the norm and the rotation, and fuses each.
-        a, b = g.Slice(u, [0], [size // 2], [3]), g.after(u, [size // 2], 3)
-        cos, sin = (g.Unsqueeze(g.Concat(table, table, axis=-1), [0, 1]) for table in (cos, sin))
-        u = g.Add(g.Mul(u, cos), g.Mul(g.Concat(g.Mul(b, -1.0), a, axis=-1), sin))
-        return g.Cast(u, to=TensorProto.FLOAT16) if half else u
-
-    q = rotate(
-        g.after(q, first, 2), g.after("cos", first, 0), g.after("sin", first, 0), LOGIT_SCALE
-    )
-    logits = g.MatMul(q, g.Transpose(rotate(k, "cos", "sin", 1), perm=[0, 1, 3, 2]))
-    if config.mask == "causal":
-        real = np.float16 if half else np.float32
-        visible = g.after(g.constant(visible_tokens(config)[:, None].numpy()), first, 0)
-        seen = g.Less(np.arange(config.tokens), visible)
-        logits = g.Add(logits, g.Where(seen, real(0), real(-1e4)))
-    attended = g.Transpose(g.MatMul(g.Softmax(logits, axis=-1), v), perm=[0, 2, 1, 3])
-    g.Reshape(attended, [0, 0, config.width])
-    g.name_last("attended")
-    attributes = ["heads", "first_query", "context_tokens", "frame_tokens"]
-    opsets = [helper.make_opsetid("", OPSET)]
-    return helper.make_function(
-        DOMAIN, ATTENTION, ["qkv", "cos", "sin"], ["attended"], g.nodes, opsets, attributes
-    )
+from training.model import NORM_EPS, Config, DiT
 
 
 class Network:
-    """Mirrors `training.model.DiT`. Tokens are (rows, frame, patch, width) throughout."""
+    """Mirrors `training.model.DiT`.
+
+    Tokens are (rows, frame, patch, width), or (rows, token, width) where all have one level.
+    """
 
     def __init__(self, model: DiT, half: bool) -> None:
         self.model, self.config, self.half, self.g = model, model.config, half, Builder()
@@ -85,10 +48,15 @@ class Network:
     def silu(self, h: str) -> str:
         return self.g.Mul(h, self.g.Sigmoid(h))
 
+    def condition(self, level: str, factors: list[int]) -> str:
+        """A row for each multiple of the level."""
+        g = self.g
+        angles = g.Mul(level, np.float32(factors)[:, None] * self.model.frequencies.cpu().numpy())
+        features = g.Concat(g.Cos(angles), g.Sin(angles), axis=-1)
+        return self.silu(self.linear(self.silu(self.linear(features, "level_in")), "level_out"))
+
     def modulation(self, condition: str, name: str, parts: int) -> list[str]:
-        """Each part is (frame, 1, width). `condition` has a row for level 0 and one for x's."""
-        rows = [0] * self.config.context + [1] * self.config.future
-        table = self.g.Gather(self.linear(condition, name), np.array(rows)[:, None], axis=0)
+        table = self.linear(condition, name)
         return self.g.Split(table, axis=-1, num_outputs=parts, outputs=parts)
 
     def modulate(self, h: str, shift: str, scale: str) -> str:
@@ -96,94 +64,153 @@ class Network:
         normed = g.LayerNormalization(h, ones, axis=-1, epsilon=NORM_EPS)
         return g.Add(g.Mul(normed, g.Add(scale, 1.0)), shift)
 
-    def block(self, h: str, condition: str, name: str, skip: int) -> str:
-        g, config, half = self.g, self.config, self.half
-        shift, scale, *rest = self.modulation(condition, f"{name}.modulation", 6)
-        qkv = self.linear(self.narrow(self.modulate(h, shift, scale)), f"{name}.qkv", half)
-        attended = g.RotaryAttention(
-            g.Reshape(qkv, [0, config.tokens, 3 * config.width]),
-            self.model.cos.cpu().numpy(),
-            self.model.sin.cpu().numpy(),
-            domain=DOMAIN,
-            heads=config.heads,
-            first_query=skip * config.frame_tokens,
-            context_tokens=int(visible_tokens(config)[0]),
-            frame_tokens=config.frame_tokens,
-        )
-        attended = g.Reshape(attended, [0, config.frames - skip, config.frame_tokens, config.width])
-        if skip:
-            h, rest = g.after(h, [skip], 1), [g.after(part, [skip], 0) for part in rest]
-        attention_gate, shift, scale, mlp_gate = rest
+    def qkv(self, h: str, shift: str, scale: str, name: str) -> str:
+        return self.linear(self.narrow(self.modulate(h, shift, scale)), f"{name}.qkv", self.half)
+
+    def finish_block(self, h: str, attended: str, modulation: list[str], name: str) -> str:
+        g, half = self.g, self.half
+        attention_gate, shift, scale, mlp_gate = modulation
         projected = self.widen(self.linear(attended, f"{name}.projection", half))
         h = g.Add(h, g.Mul(projected, attention_gate))
         hidden = self.linear(self.narrow(self.modulate(h, shift, scale)), f"{name}.up", half)
         down = self.linear(g.Gelu(hidden, approximate="tanh"), f"{name}.down", half)
         return g.Add(h, g.Mul(self.widen(down), mlp_gate))
 
-    def patchify(self, frames: str) -> str:
+    def embed(self, frames: str, first: int) -> str:
+        """The tokens of the window's frames from `first` on."""
         g, config, p, (nx, ny) = self.g, self.config, self.config.patch, self.config.patches
+        end = g.Add(g.Shape(frames, start=1, end=2), [first])
         if (nx * p, ny * p) != config.grid:
             frames = g.Pad(frames, [0] * 8 + [nx * p - config.grid[0], ny * p - config.grid[1]])
         cut = g.Transpose(
             g.Reshape(frames, [-1, config.channels, nx, p, ny, p]), perm=[0, 2, 4, 1, 3, 5]
         )
-        return g.Reshape(cut, [-1, config.frames, config.frame_tokens, config.patch_size])
+        sizes = [config.frame_tokens, config.patch_size]
+        h = self.linear(g.Reshape(cut, g.Concat(g.Shape(frames, end=2), sizes, axis=0)), "embed")
+        return g.Add(h, g.Unsqueeze(g.Slice(self.weight("frame_embedding"), [first], end), [1]))
 
-    def unpatchify(self, tokens: str) -> str:
+    def velocity(self, h: str, condition: str) -> None:
         g, config, p, (nx, ny) = self.g, self.config, self.config.patch, self.config.patches
+        tokens = self.linear(self.modulate(h, *self.modulation(condition, "modulation", 2)), "head")
         cut = g.Transpose(
             g.Reshape(tokens, [-1, nx, ny, config.channels, p, p]), perm=[0, 3, 1, 4, 2, 5]
         )
-        frames = g.Reshape(cut, [-1, config.future, config.channels, nx * p, ny * p])
+        v = g.Reshape(cut, g.Concat(g.Shape("x", end=3), [nx * p, ny * p], axis=0))
         if (nx * p, ny * p) != config.grid:
-            frames = g.Slice(frames, [0, 0], list(config.grid), [3, 4])
-        return frames
-
-    def write(self) -> None:
-        g, config = self.g, self.config
-        frequencies = self.model.frequencies.cpu().numpy()
-        angles = g.Mul("level", np.stack([0 * frequencies, frequencies]))
-        features = g.Concat(g.Cos(angles), g.Sin(angles), axis=-1)
-        condition = self.silu(
-            self.linear(self.silu(self.linear(features, "level_in")), "level_out")
-        )
-
-        h = self.linear(self.patchify(g.Concat("context", "x", axis=1)), "embed")
-        h = g.Add(h, g.Unsqueeze(self.weight("frame_embedding"), [1]))
-        for index in range(config.depth):
-            skip = config.context if index == config.depth - 1 else 0
-            h = self.block(h, condition, f"blocks.{index}", skip)
-
-        condition = g.after(condition, [1], 0)
-        shift, scale = g.Split(
-            self.linear(condition, "modulation"), axis=-1, num_outputs=2, outputs=2
-        )
-        v = self.unpatchify(self.linear(self.modulate(h, shift, scale), "head"))
+            v = g.Slice(v, [0, 0], list(config.grid), [3, 4])
         g.Add(v, g.Mul("x", self.linear(condition, "bypass")))
         g.name_last("v")
 
+    def tables(self, tokens: slice) -> list[str]:
+        return [self.g.constant(t[tokens].cpu().numpy()) for t in (self.model.cos, self.model.sin)]
 
-def build_graph(model: DiT, half: bool) -> onnx.ModelProto:
-    """With `half`, the blocks' products are in fp16. All else stays in fp32."""
+    def write_full(self) -> None:
+        g, config = self.g, self.config
+        condition = self.condition("level", [0, 1])
+        rows = np.array([0] * config.context + [1] * config.future)[:, None]
+        h = self.embed(g.Concat("context", "x", axis=1), 0)
+        for index in range(config.depth):
+            name, skip = f"blocks.{index}", config.context if index == config.depth - 1 else 0
+            table = g.Gather(self.linear(condition, f"{name}.modulation"), rows, axis=0)
+            shift, scale, *rest = g.Split(table, axis=-1, num_outputs=6, outputs=6)
+            attended = g.RotaryAttention(
+                g.Reshape(self.qkv(h, shift, scale, name), [0, config.tokens, 3 * config.width]),
+                *self.tables(slice(None)),
+                domain=DOMAIN,
+                heads=config.heads,
+                first_query=skip * config.frame_tokens,
+                context_tokens=config.tokens,
+                frame_tokens=config.frame_tokens,
+            )
+            attended = g.Reshape(attended, [0, -1, config.frame_tokens, config.width])
+            if skip:
+                h, rest = g.after(h, [skip], 1), [g.after(part, [skip], 0) for part in rest]
+            h = self.finish_block(h, attended, rest, name)
+        self.velocity(h, g.after(condition, [1], 0))
+
+    def write_encode(self, cache: list[str]) -> None:
+        """From the context to each block's keys and values, which get the names in `cache`."""
+        g, config, attention = self.g, self.config, Attention(self.g, self.config, self.half)
+        condition = self.condition(g.constant(0.0), [1])
+        h = g.Reshape(self.embed("context", 0), [0, -1, config.width])
+        tables = self.tables(slice(config.context * config.frame_tokens))
+        for index in range(config.depth):
+            name, cached = f"blocks.{index}", cache[2 * index : 2 * index + 2]
+            shift, scale, *rest = self.modulation(condition, f"{name}.modulation", 6)
+            qkv = self.qkv(h, shift, scale, name)
+            _, k, v = attention.split(qkv)
+            for tensor, label in zip((attention.rotate(k, *tables, 1), v), cached, strict=True):
+                g.Identity(tensor)
+                g.name_last(label)
+            if index < config.depth - 1:
+                attended = g.ContextAttention(
+                    qkv, *tables, *cached, domain=DOMAIN, heads=config.heads
+                )
+                h = self.finish_block(h, attended, rest, name)
+
+    def write_denoise(self, cache: list[str]) -> None:
+        g, config = self.g, self.config
+        condition = self.condition("level", [1])
+        h = g.Reshape(self.embed("x", config.context), [0, -1, config.width])
+        for index in range(config.depth):
+            name = f"blocks.{index}"
+            shift, scale, *rest = self.modulation(condition, f"{name}.modulation", 6)
+            attended = g.FutureAttention(
+                self.qkv(h, shift, scale, name),
+                *self.tables(slice(config.context * config.frame_tokens, None)),
+                *cache[2 * index : 2 * index + 2],
+                domain=DOMAIN,
+                heads=config.heads,
+                frame_tokens=config.frame_tokens,
+            )
+            h = self.finish_block(h, attended, rest, name)
+        self.velocity(h, condition)
+
+
+def cache_names(config: Config, prefix: str = "cache") -> list[str]:
+    return [f"{prefix}.{i}.{kind}" for i in range(config.depth) for kind in ("keys", "values")]
+
+
+def build_graph(model: DiT, half: bool, apart: bool = False) -> onnx.ModelProto:
+    """With `half`, the blocks' products and the cache are in fp16. All else stays in fp32.
+
+    With `apart`, a causal graph's two passes are not joined: the first ends in outputs `cache.*`,
+    and the second starts from inputs `past.*`, whose first axis is `pasts`.
+    """
     config, network = model.config, Network(model, half)
-    network.write()
 
-    def frames(name: str, count: int) -> onnx.ValueInfoProto:
-        shape: list[str | int] = ["rows", count, config.channels, *config.grid]
+    def frames(name: str, *axes: str | int) -> onnx.ValueInfoProto:
+        shape = [*axes, config.channels, *config.grid]
         return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
 
-    level = helper.make_tensor_value_info("level", TensorProto.FLOAT, [1])
-    graph = helper.make_graph(
-        network.g.nodes,
-        "dit",
-        [frames("context", config.context), frames("x", config.future), level],
-        [frames("v", config.future)],
-        [numpy_helper.from_array(weight, name) for name, weight in network.weights.items()],
-    )
+    def cached(names: list[str], axis: str) -> list[onnx.ValueInfoProto]:
+        shape = [axis, config.heads, config.context * config.frame_tokens, config.head_size]
+        kind = TensorProto.FLOAT16 if half else TensorProto.FLOAT
+        return [helper.make_tensor_value_info(name, kind, shape) for name in names]
+
+    causal = config.mask == "causal"
+    future = "frames" if causal else config.future
+    inputs = [
+        frames("context", "trajectories" if causal else "rows", config.context),
+        frames("x", "rows", future),
+        helper.make_tensor_value_info("level", TensorProto.FLOAT, [1]),
+    ]
+    outputs, inner = [frames("v", "rows", future)], []
+    if causal:
+        cache, past = cache_names(config), cache_names(config, "past")
+        network.write_encode(cache)
+        network.write_denoise(past if apart else cache)
+        (outputs if apart else inner).extend(cached(cache, "trajectories"))
+        inputs += cached(past, "pasts") if apart else []
+        functions = [onnx_attention.context_attention, onnx_attention.future_attention]
+    else:
+        network.write_full()
+        functions = [onnx_attention.full_attention]
+    weights = [numpy_helper.from_array(weight, name) for name, weight in network.weights.items()]
     return helper.make_model(
-        graph,
+        helper.make_graph(network.g.nodes, "dit", inputs, outputs, weights, value_info=inner),
         ir_version=9,
         opset_imports=[helper.make_opsetid("", OPSET), helper.make_opsetid(DOMAIN, 1)],
-        functions=[attention_function(config, half)],
+        functions=[function(config, half) for function in functions],
         producer_name="diffusion-rollout",
     )

@@ -41,7 +41,10 @@ class EngineFile:
     kind: Literal["onnx", "kernels", "plan"]
     data: memoryview
     metadata: str
+    cache: dict[str, tuple[int, ...]]  # of a causal ONNX graph: shapes for one trajectory
     def __init__(self, path: str | bytes, /) -> None: ...
+    def encode_pass(self) -> bytes: ...
+    def denoise_pass(self) -> bytes: ...
 
 class Binding:
     context: int

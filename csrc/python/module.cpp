@@ -1,6 +1,7 @@
 // The core's Python module. runtime/_core.pyi gives its types.
 #include <pybind11/stl.h>
 
+#include "../onnx_passes.h"
 #include "../rollout.h"
 #include "arrays.h"
 #include "backend.h"
@@ -82,6 +83,13 @@ void bind_devices(py::module_& m) {
       .def("__dlpack_device__", [](const Array& a) { return std::pair(2, a.gpu); });
 }
 
+py::dict cache_shapes(const EngineFile& file) {
+  py::dict shapes;
+  for (const CacheTensor& tensor : file.blame([&] { return onnx_cache(file); }))
+    shapes[py::str(tensor.name)] = py::tuple(py::cast(tensor.shape));
+  return shapes;
+}
+
 Floats denoise(const Engine& engine, const Floats& context, const Floats& x, float level) {
   const Spec& spec = engine.spec;
   const auto holds_frames = [&](const Floats& a) {
@@ -117,6 +125,9 @@ void bind_engines(py::module_& m) {
                              [](const EngineFile& f) {
                                return py::bytes(f.metadata_text).attr("decode")("utf-8", "replace");
                              })
+      .def_property_readonly("cache", cache_shapes)
+      .def("encode_pass", [](const EngineFile& f) { return py::bytes(onnx_encode_pass(f)); })
+      .def("denoise_pass", [](const EngineFile& f) { return py::bytes(onnx_denoise_pass(f)); })
       .def_property_readonly("kind", [](const EngineFile& f) {
         constexpr const char* kNames[] = {"onnx", "kernels", "plan"};
         return kNames[int(f.kind)];

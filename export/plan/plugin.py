@@ -2,7 +2,8 @@
 
 import onnx
 
-from export.onnx_graph import ATTENTION, DOMAIN, build_graph
+from export.onnx_attention import ATTENTION, DOMAIN
+from export.onnx_graph import build_graph
 from export.plan.ptx import Attention, Launch, compile_attention
 from training.model import Config, DiT
 

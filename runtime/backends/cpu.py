@@ -6,8 +6,9 @@ among threads with no waiting inside the network.
 
 import ctypes
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
 
 import numpy as np
 
@@ -15,26 +16,36 @@ from runtime import _core
 from runtime.backends import graph
 from runtime.spec import Spec
 
-# Takes one row's context, x and level, and writes its v. One thread calls it at a time.
-RowRunner = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], None]
+# Tensors by their names in the graph. Those of the cache are in the library's own form.
+Feed = dict[str, Any]
+# One thread at a time calls either. This takes one row's inputs, and writes its v.
+RowRunner = Callable[[Feed, np.ndarray], None]
+# This takes one trajectory's context, and fills its cache, which is empty the first time.
+Encoder = Callable[[np.ndarray, Feed], None]
 
 
-def view(address: int, shape: tuple[int, ...]) -> np.ndarray:
-    return np.ctypeslib.as_array((ctypes.c_float * math.prod(shape)).from_address(address)).reshape(
-        shape
-    )
+def view(address: int, shape: tuple[int, ...], element: Any = ctypes.c_float) -> np.ndarray:
+    return np.ctypeslib.as_array((element * math.prod(shape)).from_address(address)).reshape(shape)
 
 
 class CpuBackend:
     name: str
     capturable = False
-    row_bytes = 0
 
     def __init__(self, file: _core.EngineFile, device: _core.Device, threads: int) -> None:
         self.file, self.device, self.threads = file, device, threads
+        self.spec, self.cache = Spec.of(file), file.cache
+        self.causal = bool(self.cache)
+        self.row_bytes = graph.cache_bytes(self.cache)
 
-    def runners(self, count: int, threads_each: int, levels: list[float]) -> list[RowRunner]:
-        """Runners that can work side by side, on DDIM steps at these levels."""
+    def encoders(self, count: int, threads_each: int) -> list[Encoder]:
+        """Encoders that can work side by side."""
+        raise NotImplementedError
+
+    def runners(
+        self, count: int, threads_each: int, levels: list[float], frames: int
+    ) -> list[RowRunner]:
+        """Runners that can work side by side, on so many frames, in DDIM steps at these levels."""
         raise NotImplementedError
 
     def bind(self, io: _core.Binding) -> "CpuDenoiser":
@@ -43,32 +54,67 @@ class CpuBackend:
 
 class CpuDenoiser:
     def __init__(self, backend: CpuBackend, io: _core.Binding) -> None:
-        self.backend = backend
-        shapes = graph.shapes(Spec.of(backend.file), io.max_rows)
-        self.context, self.x, self.level, self.v = (
-            view(getattr(io, name), shapes[name]) for name in shapes
+        self.backend, self.io, spec = backend, io, backend.spec
+        self.samples = io.samples if backend.causal else 1  # rows for each context
+        count = io.max_rows // self.samples
+        self.context = view(io.context, (count, 1, spec.context, *spec.frame_shape))
+        self.x, self.v = (
+            view(address, (io.max_rows * spec.future, *spec.frame_shape))
+            for address in (io.x, io.v)
         )
+        self.level = view(io.level, (1,))
         # Two at least, so that the probe's one row compiles what a trajectory's two will use.
-        workers = min(backend.threads, max(io.max_rows, 2))
-        with graph.blame(backend.file, backend.name):
-            self.runners = backend.runners(workers, backend.threads // workers, io.levels)
-        self.pool = ThreadPoolExecutor(workers)
+        self.workers = min(backend.threads, max(io.max_rows, 2))
+        self.pool = ThreadPoolExecutor(self.workers)
+        self.runners: dict[int, list[RowRunner]] = {}  # by their number of frames
+        self.pasts: list[Feed]
+        if backend.causal:
+            self.horizons = view(io.horizons, (count,), ctypes.c_int32)
+            self.pasts = [{} for _ in range(count)]
+            # A lone trajectory's context gets every thread.
+            workers = min(backend.threads, count)
+            with graph.blame(backend.file, backend.name):
+                self.encoders = backend.encoders(workers, backend.threads // workers)
+        else:
+            self.horizons = np.full(count, spec.future)
+            self.pasts = [{"context": context} for context in self.context]
 
     def prepare(self, rows: int) -> None:
-        pass
+        def encode(worker: int, trajectory: int) -> None:
+            self.encoders[worker](self.context[trajectory], self.pasts[trajectory])
 
-    def velocity(self, rows: int) -> None:
-        queue = iter(range(rows))
+        if self.backend.causal:
+            count = rows // self.samples
+            self._share(encode, range(count), min(len(self.encoders), count))
 
-        def work(runner: RowRunner) -> None:
+    def velocity(self, rows: int, frames: int | None = None) -> None:
+        """Each row runs on its own number of frames, whatever its neighbours'."""
+        backend, stride = self.backend, frames or self.backend.spec.future
+        horizons = self.horizons.repeat(self.samples)[:rows].tolist()
+        for n in set(horizons) - self.runners.keys():
+            with graph.blame(backend.file, backend.name):
+                threads_each = backend.threads // self.workers
+                self.runners[n] = backend.runners(self.workers, threads_each, self.io.levels, n)
+
+        def run(worker: int, row: int) -> None:
+            own = slice(row * stride, row * stride + horizons[row])
+            feed = self.pasts[row // self.samples] | {"x": self.x[None, own], "level": self.level}
+            self.runners[horizons[row]][worker](feed, self.v[None, own])
+
+        longest_first = sorted(range(rows), key=horizons.__getitem__, reverse=True)
+        self._share(run, longest_first, min(self.workers, rows))
+
+    def _share(self, task: Callable[[int, int], None], items: Iterable[int], workers: int) -> None:
+        queue = iter(items)
+
+        def work(worker: int) -> None:
             with self.backend.device, graph.blame(self.backend.file, self.backend.name):
-                for row in queue:
-                    one = slice(row, row + 1)
-                    runner(self.context[one], self.x[one], self.level, self.v[one])
+                for item in queue:
+                    task(worker, item)
 
-        helpers = [self.pool.submit(work, runner) for runner in self.runners[1:rows]]
+        helpers = [self.pool.submit(work, worker) for worker in range(1, workers)]
         try:
-            work(self.runners[0])
+            work(0)
         finally:
             wait(helpers)  # they write to the core's buffers
         for helper in helpers:

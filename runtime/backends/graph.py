@@ -1,5 +1,6 @@
 """The ONNX graph's inputs and output (docs/formats.md), for every library that runs it."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,17 +12,27 @@ INPUTS = ("context", "x", "level")
 OUTPUT = "v"
 
 
-def input_shapes(spec: Spec, rows: int) -> dict[str, tuple[int, ...]]:
+def input_shapes(
+    spec: Spec, rows: int, frames: int | None = None, contexts: int | None = None
+) -> dict[str, tuple[int, ...]]:
+    """Only a causal graph takes fewer `frames` than F, or fewer `contexts` than rows."""
     return {
-        "context": (rows, spec.context, *spec.frame_shape),
-        "x": (rows, spec.future, *spec.frame_shape),
+        "context": (contexts or rows, spec.context, *spec.frame_shape),
+        "x": (rows, frames or spec.future, *spec.frame_shape),
         "level": (1,),
     }
 
 
-def shapes(spec: Spec, rows: int) -> dict[str, tuple[int, ...]]:
-    inputs = input_shapes(spec, rows)
+def shapes(
+    spec: Spec, rows: int, frames: int | None = None, contexts: int | None = None
+) -> dict[str, tuple[int, ...]]:
+    inputs = input_shapes(spec, rows, frames, contexts)
     return inputs | {OUTPUT: inputs["x"]}
+
+
+def cache_bytes(cache: dict[str, tuple[int, ...]]) -> int:
+    """For one trajectory."""
+    return 4 * sum(map(math.prod, cache.values()))
 
 
 @contextmanager

@@ -3,6 +3,8 @@
 Later DDIM steps remove an earlier one's rounding as they do any noise, but the last one's would
 stay in the samples and inflate their spread. So the last step runs in two parts, with the head in
 fp32. OpenVINO then keeps the residual stream in fp32 too, since it leads straight to an output.
+
+Fixed shapes run faster, so each number of frames is compiled when it first comes up.
 """
 
 import io
@@ -13,14 +15,13 @@ import onnx.inliner
 
 from runtime import _core
 from runtime.backends import graph
-from runtime.backends.cpu import CpuBackend, RowRunner
-from runtime.spec import Spec
+from runtime.backends.cpu import CpuBackend, Encoder, Feed, RowRunner
 
 # Importing OpenVINO reports usage to its makers, unless this package cannot be imported.
 sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
 import openvino as ov  # noqa: E402
 
-# A model and its precision. Its inputs are the graph's, and then the outputs of the part before.
+# A model and its precision. Its inputs with no name are the outputs of the part before.
 Part = tuple[ov.Model, str]
 
 
@@ -28,61 +29,120 @@ class OpenVino(CpuBackend):
     def __init__(self, file: _core.EngineFile, device: _core.Device, threads: int) -> None:
         super().__init__(file, device, threads)
         self.core = ov.Core()
-        bf16 = "BF16" in self.core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-        self.name = "OpenVINO bf16" if bf16 else "OpenVINO fp32"
-        self.compiled: dict[tuple[int, int, int], ov.CompiledModel] = {}
+        self.bf16 = "BF16" in self.core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        self.name = "OpenVINO bf16" if self.bf16 else "OpenVINO fp32"
+        self.precision = "bf16" if self.bf16 else "f32"
+        self.compiled: dict[tuple[object, ...], list[ov.CompiledModel]] = {}
         with graph.blame(file, self.name):
-            model = read_one_row(self.core, file)
-            self.early: list[Part] = [(model, "bf16" if bf16 else "f32")]
-            self.last = split_off_head(model.clone()) if bf16 else self.early
+            self.denoise = self._read(file.denoise_pass())
+            self.encode = self._read(file.encode_pass()) if self.causal else None
 
-    def runners(self, count: int, threads_each: int, levels: list[float]) -> list[RowRunner]:
-        def requests(parts: list[Part]) -> list[ov.InferRequest]:
-            return [
-                self._compile(part, count, threads_each).create_infer_request() for part in parts
-            ]
+    def encoders(self, count: int, threads_each: int) -> list[Encoder]:
+        (compiled,) = self._compile("encode", None, count, threads_each)
+        ports = {name: compiled.output(name) for name in self.cache}
+
+        def encoder(request: ov.InferRequest) -> Encoder:
+            def encode(context: np.ndarray, cache: Feed) -> None:
+                for name, port in ports.items():
+                    if name not in cache:
+                        cache[name] = ov.Tensor(port.element_type, port.shape)
+                    request.set_tensor(port, cache[name])
+                request.input_tensors[0].data[...] = context
+                request.start_async()
+                request.wait()
+
+            return encode
+
+        return [encoder(compiled.create_infer_request()) for _ in range(count)]
+
+    def runners(
+        self, count: int, threads_each: int, levels: list[float], frames: int
+    ) -> list[RowRunner]:
+        def chain(kind: str) -> Chain:
+            return Chain(self._compile(kind, frames, count, threads_each))
 
         def runner() -> RowRunner:
-            early, last = requests(self.early if levels[1:] else []), requests(self.last)
+            last = chain("split" if self.bf16 else "whole")
+            early = chain("whole") if self.bf16 and levels[1:] else last
 
-            def run(context: np.ndarray, x: np.ndarray, level: np.ndarray, v: np.ndarray) -> None:
-                carried: list[np.ndarray] = []
-                for request in last if level[0] == levels[-1] else early:
-                    carried = infer(request, [context, x, level, *carried])
-                v[:] = carried[0].reshape(v.shape)
+            def run(feed: Feed, v: np.ndarray) -> None:
+                v[:] = (last if feed["level"][0] == levels[-1] else early)(feed).reshape(v.shape)
 
             return run
 
         return [runner() for _ in range(count)]
 
-    def _compile(self, part: Part, streams: int, threads_each: int) -> ov.CompiledModel:
-        key = (id(part), streams, threads_each)
+    def _read(self, data: bytes) -> ov.Model:
+        # OpenVINO does not read local functions.
+        flat = onnx.inliner.inline_local_functions(onnx.load_from_string(data))
+        return self.core.read_model(io.BytesIO(flat.SerializeToString()))
+
+    def _for_one_row(self, model: ov.Model, frames: int | None) -> ov.Model:
+        """A copy at fixed shapes, whose cache stays in the precision of its products."""
+        shapes = graph.shapes(self.spec, 1, frames)
+        shapes |= {name: (1, *shape) for name, shape in self.cache.items()}
+        if model is self.encode:
+            inputs, outputs = ["context"], list(self.cache)
+        else:
+            inputs, outputs = ["x", "level", *(self.cache or ["context"])], [graph.OUTPUT]
+        model = model.clone()
+        ports = {n: model.input(n) for n in inputs} | {n: model.output(n) for n in outputs}
+        for name, port in ports.items():
+            if not port.partial_shape.compatible(ov.PartialShape(list(shapes[name]))):
+                raise ValueError(f"{name} is {port.partial_shape}, and should be {shapes[name]}")
+        model.reshape({name: list(shapes[name]) for name in inputs})
+        nodes = [[ports[name].get_node() for name in names] for names in (outputs, inputs)]
+        steps = ov.preprocess.PrePostProcessor(ov.Model(*nodes))
+        for name in self.cache if self.bf16 else ():
+            side = steps.input(name) if name in inputs else steps.output(name)
+            side.tensor().set_element_type(ov.Type.bf16)
+        return steps.build()
+
+    def _compile(
+        self, kind: str, frames: int | None, streams: int, threads_each: int
+    ) -> list[ov.CompiledModel]:
+        key = (kind, frames, streams, threads_each)
         if key not in self.compiled:
+            model = self._for_one_row(self.encode if kind == "encode" else self.denoise, frames)
+            parts = split_off_head(model) if kind == "split" else [(model, self.precision)]
             settings = {
-                "INFERENCE_PRECISION_HINT": part[1],
                 "NUM_STREAMS": streams,
                 "INFERENCE_NUM_THREADS": streams * threads_each,
                 "ENABLE_CPU_PINNING": False,
                 "ENABLE_HYPER_THREADING": True,
                 "CPU_DENORMALS_OPTIMIZATION": True,
             }
-            self.compiled[key] = self.core.compile_model(part[0], "CPU", settings)
+            self.compiled[key] = [
+                self.core.compile_model(part, "CPU", settings | {"INFERENCE_PRECISION_HINT": hint})
+                for part, hint in parts
+            ]
         return self.compiled[key]
 
 
-def read_one_row(core: ov.Core, file: _core.EngineFile) -> ov.Model:
-    """The graph at fixed shapes, with its inputs in the order of `graph.INPUTS`."""
-    # OpenVINO does not read local functions.
-    flat = onnx.inliner.inline_local_functions(onnx.load_from_string(bytes(file.data)))
-    model = core.read_model(io.BytesIO(flat.SerializeToString()))
-    shapes = graph.shapes(Spec.of(file), rows=1)
-    for name, shape in shapes.items():
-        port = model.output(name) if name == graph.OUTPUT else model.input(name)
-        if not port.partial_shape.compatible(ov.PartialShape(list(shape))):
-            raise ValueError(f"{name} is {port.partial_shape}, and should be {shape}")
-    model.reshape({name: list(shapes[name]) for name in graph.INPUTS})
-    parameters = [model.input(name).get_node() for name in graph.INPUTS]
-    return ov.Model([model.output(graph.OUTPUT).get_node()], parameters)
+class Chain:
+    """Runs a model's parts in turn."""
+
+    def __init__(self, parts: list[ov.CompiledModel]) -> None:
+        self.steps: list[tuple[ov.InferRequest, list[tuple[str, ov.ConstOutput]]]] = []
+        carried: list[ov.Tensor] = []
+        for part in parts:
+            request, named = part.create_infer_request(), len(part.inputs) - len(carried)
+            for index, tensor in enumerate(carried, named):
+                request.set_input_tensor(index, tensor)
+            self.steps.append((request, [(port.any_name, port) for port in part.inputs[:named]]))
+            carried = request.output_tensors
+        self.output = carried[0]
+
+    def __call__(self, feed: Feed) -> np.ndarray:
+        for request, ports in self.steps:
+            for name, port in ports:
+                if isinstance(feed[name], ov.Tensor):
+                    request.set_tensor(port, feed[name])
+                else:
+                    request.get_tensor(port).data[...] = feed[name]
+            request.start_async()
+            request.wait()
+        return self.output.data
 
 
 def split_off_head(model: ov.Model) -> list[Part]:
@@ -100,12 +160,5 @@ def split_off_head(model: ov.Model) -> list[Part]:
     stand_ins = [ov.op.Parameter(cut.element_type, cut.partial_shape) for cut in cuts]
     for node, stand_in in zip(products, stand_ins, strict=True):
         node.input(0).replace_source_output(stand_in.output(0))
+    inputs = [parameter for parameter in inputs if parameter in head]
     return [(body, "bf16"), (ov.Model(model.get_results(), inputs + stand_ins), "f32")]
-
-
-def infer(request: ov.InferRequest, inputs: list[np.ndarray]) -> list[np.ndarray]:
-    for tensor, values in zip(request.input_tensors, inputs, strict=True):
-        tensor.data[...] = values
-    request.start_async()
-    request.wait()
-    return [tensor.data for tensor in request.output_tensors]
