@@ -82,13 +82,13 @@ def future_attention(config: Config, half: bool) -> onnx.FunctionProto:
         return g.Concat(g.Reshape(shared, [-1, config.heads, past, config.head_size]), own, axis=2)
 
     q, k, v = a.split("qkv")
-    cos, sin = g.Slice("cos", [0], tokens), g.Slice("sin", [0], tokens)
+    cos, sin = g.Slice("cos", [0], tokens, [0]), g.Slice("sin", [0], tokens, [0])
     q = a.rotate(q, cos, sin, LOGIT_SCALE)
     k, v = extend("keys", a.rotate(k, cos, sin, 1)), extend("values", v)
     if half:  # one masked product, which TensorRT fuses
         future = np.arange(config.future * size)
-        visible = g.Slice((past + (future // size + 1) * size)[:, None], [0], tokens)
-        keys = g.Slice(np.arange(config.tokens), [0], g.Add(tokens, [past]))
+        visible = g.Slice((past + (future // size + 1) * size)[:, None], [0], tokens, [0])
+        keys = g.Slice(np.arange(config.tokens), [0], g.Add(tokens, [past]), [0])
         attended = a.attend(
             q, k, v, g.Where(g.Less(keys, visible), np.float16(0), np.float16(-1e4))
         )

@@ -87,7 +87,9 @@ class Network:
         )
         sizes = [config.frame_tokens, config.patch_size]
         h = self.linear(g.Reshape(cut, g.Concat(g.Shape(frames, end=2), sizes, axis=0)), "embed")
-        return g.Add(h, g.Unsqueeze(g.Slice(self.weight("frame_embedding"), [first], end), [1]))
+        return g.Add(
+            h, g.Unsqueeze(g.Slice(self.weight("frame_embedding"), [first], end, [0]), [1])
+        )
 
     def velocity(self, h: str, condition: str) -> None:
         g, config, p, (nx, ny) = self.g, self.config, self.config.patch, self.config.patches

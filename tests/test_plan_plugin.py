@@ -49,9 +49,9 @@ def test_a_parameter_in_use_is_not_stripped():
 
 
 def test_each_set_of_sizes_becomes_one_plugin():
-    model = random_checkpoint(**SMALL | {"depth": 3, "mask": "causal"}).model
+    model = random_checkpoint(**SMALL | {"depth": 3}).model
     graph = build_graph(model, half=True)
-    sizes = {"tokens": 75, "heads": 2, "head_size": 32, "context_tokens": 30, "frame_tokens": 15}
+    sizes = {"tokens": 75, "heads": 2, "head_size": 32, "context_tokens": 75, "frame_tokens": 15}
     assert plugin.substitute(graph, model.config) == {
         "RotaryAttention0": Attention(first_query=0, **sizes),
         "RotaryAttention1": Attention(first_query=30, **sizes),
