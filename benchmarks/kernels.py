@@ -46,7 +46,12 @@ class Library:
         self.h, self.attended = random(2, rows, config.frames, config.frame_tokens, config.width)
         self.vector = random(config.frames, 1, config.width)
         qkv = random(3, rows, config.heads, config.tokens, config.head_size)
-        self.q, self.k, self.v = F.normalize(qkv, dim=-1)
+        q, self.k, self.v = F.normalize(qkv, dim=-1)
+        # The frames that a step takes from the cache.
+        self.cached = config.context if config.mask == "causal" else 0
+        first = self.cached * config.frame_tokens
+        self.q = q[:, :, first:].contiguous()
+        self.mask = None if self.model.mask is None else self.model.mask[first:]
 
     def rivals(self, kind: str) -> dict[str, Callable[[], object]]:
         if kind == "attention":
@@ -55,7 +60,9 @@ class Library:
 
     def attention(self, backend: SDPBackend) -> Tensor:
         with sdpa_kernel(backend):
-            return F.scaled_dot_product_attention(self.q, self.k, self.v, scale=LOGIT_SCALE)
+            return F.scaled_dot_product_attention(
+                self.q, self.k, self.v, self.mask, scale=LOGIT_SCALE
+            )
 
     def embed_chain(self) -> object:
         skip = self.config.context
@@ -63,7 +70,7 @@ class Library:
         return self._qkv(h, skip)
 
     def block_chain(self) -> object:
-        return self._qkv(self._finish_block(0), 0)
+        return self._qkv(self._finish_block(self.cached), self.cached)
 
     def head_chain(self) -> Tensor:
         skip = self.config.context
@@ -101,7 +108,7 @@ def measure(trial: Trial, variants: dict[int, Settings], rows: int) -> list[dict
             if kind != "attention" or _is_available(work)
         }
         # The first launch, since the last attention has fewer queries than the library's.
-        ours = reported(trial.time_launches(runner, runner.step_launches(kind)[:1]))
+        ours = reported(trial.time_launches(runner, runner.launches(kind, ["step"])[:1]))
         results.append({"kernel": kind, "rows": rows, "triton_us": ours, "library_us": rivals})
     return results
 
@@ -141,7 +148,7 @@ def as_table(report: dict[str, Any]) -> str:
     lines = [
         f"{report['gpu'] or 'A rehearsal on the CPU, which measures nothing'}; "
         f"torch {report['torch']}, Triton {report['triton']}",
-        f"{'shape':12}{'rows':>5}  {'kernel':10}{'library':15}{'Triton µs':>10}"
+        f"{'shape':18}{'rows':>5}  {'kernel':10}{'library':15}{'Triton µs':>10}"
         f"{'library µs':>11}{'ratio':>7}",
     ]
     for result in report["results"]:
@@ -149,7 +156,7 @@ def as_table(report: dict[str, Any]) -> str:
         for name, theirs in result["library_us"].items():
             times = f"{ours:10.1f}{theirs:11.1f}{theirs / ours:7.2f}" if ours else "not measured"
             lines.append(
-                f"{result['shape']:12}{result['rows']:5}  {result['kernel']:10}{name:15}{times}"
+                f"{result['shape']:18}{result['rows']:5}  {result['kernel']:10}{name:15}{times}"
             )
     return "\n".join(lines)
 

@@ -1,4 +1,4 @@
-// Runs dit.kernels: loads its cubins and weights, and replays its launch order (docs/formats.md).
+// Runs dit.kernels: loads its cubins and weights, and replays its launch order (docs/kernels.md).
 #include <algorithm>
 #include <cstring>
 #include <map>
@@ -13,9 +13,21 @@ constexpr size_t kMaxArguments = 64;
 constexpr int64_t kMaxBufferBytes = int64_t(1) << 40;
 
 // What a launch may ask for, beside constants. The scratch buffers follow these.
-enum Variable : size_t { kContext, kX, kLevels, kStep, kSteps, kRows, kA, kB, kFirstBuffer };
-constexpr const char* kVariableNames[] = {"context", "x",    "levels", "step",
-                                          "steps",   "rows", "a",      "b"};
+enum Variable : size_t {
+  kContext,
+  kX,
+  kLevels,
+  kStep,
+  kSteps,
+  kRows,
+  kFrames,
+  kSamples,
+  kA,
+  kB,
+  kFirstBuffer
+};
+constexpr const char* kVariableNames[] = {"context", "x",      "levels",  "step", "steps",
+                                          "rows",    "frames", "samples", "a",    "b"};
 
 // Any argument fits 64 bits, and the driver reads as many of them as the kernel declares.
 template <class T>
@@ -33,17 +45,18 @@ struct Argument {
 struct Launch {
   CUfunction function;
   LaunchShape shape;
+  std::vector<unsigned> blocks;  // for 1 to F frames, if their number changes the shape
   std::vector<Argument> arguments;
 };
 
 struct Variant {
-  int min_rows;
+  int min_rows, min_frames;
   std::vector<Launch> prepare, step;
 };
 
 struct Scratch {
   std::string name;
-  size_t per_row, per_level;
+  size_t per_row, per_trajectory, per_level;
 };
 
 // The newest target that the GPU can run: cubins work within a major version.
@@ -65,22 +78,27 @@ class Kernels final : public Backend, public std::enable_shared_from_this<Kernel
     capturable = true;
     const Json& program = file.metadata["program"];
     const Json& target = choose_target(program["targets"], device);
+    causal = target.find("causal") && target["causal"].boolean();
     for (const Json& buffer : program["buffers"].members()) {
       const auto bytes = [&](const char* key) -> size_t {
         return buffer.find(key) ? buffer[key].integer(0, kMaxBufferBytes) : 0;
       };
-      scratch.push_back({buffer.key(), bytes("per_row"), bytes("per_level")});
-      row_bytes += scratch.back().per_row;
+      scratch.push_back(
+          {buffer.key(), bytes("per_row"), bytes("per_trajectory"), bytes("per_level")});
+      // A trajectory of a rollout has two rows or more.
+      row_bytes += scratch.back().per_row + scratch.back().per_trajectory / 2;
     }
     const auto stream = device.make_stream();
     const Source source{file, target["kernels"], device, *stream};
     setup = read_launches(target["setup"], source);
     for (const Json& variant : target["variants"].elements()) {
+      const Json* frames = variant.find("min_frames");
       variants.push_back({int(variant["min_rows"].integer(1, kMaxRows)),
+                          frames ? int(frames->integer(1, INT32_MAX)) : 1,
                           read_launches(variant["prepare"], source),
                           read_launches(variant["step"], source)});
     }
-    if (variants.empty() || variants[0].min_rows != 1)
+    if (variants.empty() || variants[0].min_rows != 1 || variants[0].min_frames != 1)
       fail(Fault::engine, "it has no launches for one row");
     stream->wait();
   }
@@ -104,13 +122,21 @@ class Kernels final : public Backend, public std::enable_shared_from_this<Kernel
     for (const Json& entry : list.elements()) {
       const Json& kernel = source.kernels[entry["kernel"].string()];
       const Json* overlap = entry.find("overlap");
-      const LaunchShape shape{unsigned(entry["blocks"].integer(1, INT32_MAX)),
+      const Json* by_frames = entry.find("blocks_by_frames");
+      std::vector<unsigned> blocks;
+      if (by_frames) {
+        for (const Json& count : by_frames->elements())
+          blocks.push_back(unsigned(count.integer(1, INT32_MAX)));
+        if (blocks.size() != size_t(source.file.spec.future))
+          fail(Fault::engine, "a launch does not state its blocks for each number of frames");
+      }
+      const LaunchShape shape{by_frames ? 0 : unsigned(entry["blocks"].integer(1, INT32_MAX)),
                               1,
                               1,
                               unsigned(kernel["threads"].integer(1, 1024)),
                               unsigned(kernel["shared"].integer(0, 1 << 20)),
                               overlap && overlap->boolean()};
-      Launch& made = launches.emplace_back(Launch{function(kernel, source), shape, {}});
+      Launch& made = launches.emplace_back(Launch{function(kernel, source), shape, blocks, {}});
       check(driver().cuFuncSetAttribute(
                 made.function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, int(shape.shared)),
             "reserve a kernel's shared memory");
@@ -162,7 +188,11 @@ class Kernels final : public Backend, public std::enable_shared_from_this<Kernel
 class KernelsDenoiser final : public Denoiser {
  public:
   KernelsDenoiser(std::shared_ptr<const Kernels> kernels, const Binding& binding)
-      : kernels_(std::move(kernels)), stream_(binding.stream), variables_(kFirstBuffer) {
+      : kernels_(std::move(kernels)),
+        stream_(binding.stream),
+        samples_(binding.samples),
+        context_frames_(binding.spec.context),
+        variables_(kFirstBuffer) {
     const size_t levels = binding.levels.size();
     levels_ = binding.device.allocate<float>(levels);
     stream_.copy(levels_.get(), binding.levels.data(), levels * sizeof(float));
@@ -170,8 +200,13 @@ class KernelsDenoiser final : public Denoiser {
     variables_[kX] = bits(binding.x);
     variables_[kLevels] = bits(levels_.get());
     variables_[kSteps] = levels - 1;
+    variables_[kFrames] = binding.spec.future;
+    variables_[kSamples] = samples_;
     for (const Scratch& buffer : kernels_->scratch) {
-      const size_t floats = (buffer.per_row * binding.max_rows + buffer.per_level * levels + 3) / 4;
+      const size_t bytes = buffer.per_row * binding.max_rows +
+                           buffer.per_trajectory * (binding.max_rows / samples_) +
+                           buffer.per_level * levels;
+      const size_t floats = (bytes + 3) / 4;
       scratch_.push_back(binding.device.allocate<float>(floats));
       // A tile may read padding that none wrote. No result uses it, but a sanitizer would object.
       if (floats) stream_.fill(scratch_.back().get(), 0, floats);
@@ -181,18 +216,24 @@ class KernelsDenoiser final : public Denoiser {
     stream_.wait();
   }
 
-  void prepare(int rows) override { run(variant(rows).prepare, rows); }
+  void prepare(int rows) override {
+    const int contexts = kernels_->causal ? rows / samples_ : rows;
+    run(variant(contexts, context_frames_).prepare, contexts);
+  }
 
-  void step(int rows, int, int index, float a, float b) override {
+  void step(int rows, int frames, int index, float a, float b) override {
+    variables_[kFrames] = frames;
     variables_[kStep] = index;
     variables_[kA] = bits(a);
     variables_[kB] = bits(b);
-    run(variant(rows).step, rows);
+    run(variant(rows, frames).step, rows);
   }
 
  private:
-  const Variant& variant(int rows) const {
-    const auto fits = [&](const Variant& candidate) { return candidate.min_rows <= rows; };
+  const Variant& variant(int rows, int frames) const {
+    const auto fits = [&](const Variant& v) {
+      return v.min_rows <= rows && v.min_frames <= frames;
+    };
     return *std::find_if(kernels_->variants.rbegin(), kernels_->variants.rend(), fits);
   }
 
@@ -207,6 +248,7 @@ class KernelsDenoiser final : public Denoiser {
         pointers[i] = &values[i];
       }
       LaunchShape shape = next.shape;
+      if (!next.blocks.empty()) shape.x = next.blocks[variables_[kFrames] - 1];
       shape.y = rows;
       launch(next.function, shape, stream_.handle(), pointers);
     }
@@ -214,6 +256,7 @@ class KernelsDenoiser final : public Denoiser {
 
   std::shared_ptr<const Kernels> kernels_;
   Stream& stream_;
+  const int samples_, context_frames_;
   std::vector<uint64_t> variables_;
   Buffer<float> levels_;
   std::vector<Buffer<float>> scratch_;

@@ -2,7 +2,7 @@
 
 from benchmarks.models import random_checkpoint, random_context
 
-__all__ = ["SMALL", "random_checkpoint", "random_context"]
+__all__ = ["CAUSAL_SHAPES", "SMALL", "random_checkpoint", "random_context"]
 
 # Non-square and multi-channel, so that a transpose shows.
 SMALL = {
@@ -13,4 +13,12 @@ SMALL = {
     "patch": 4,
     "width": 64,
     "depth": 2,
+}
+
+# Those of the bundled models.
+CAUSAL_SHAPES = {
+    "causal 64x64": {"mask": "causal", "depth": 10},
+    "causal patch 16": {"mask": "causal", "depth": 4, "patch": 16},
+    "causal 64x64x2": {"mask": "causal", "depth": 6, "channels": 2},
+    "causal 32x64x4": {"mask": "causal", "depth": 4, "grid": (32, 64), "channels": 4},
 }

@@ -37,12 +37,11 @@ def test_the_cores_gpu_path(library):
     assert count_passed("test_gpu_core.py", FAKE_CUDA=library) >= 17
 
 
-def test_the_core_launches_a_real_engines_kernels(library, tmp_path):
+@pytest.mark.parametrize(
+    ("case", "mask", "tests"), [("small", "full", 4), ("small causal", "causal", 5)]
+)
+def test_the_core_launches_a_real_engines_kernels(case, mask, tests, library, tmp_path):
     engine = tmp_path / "dit.kernels"
-    engine.write_bytes(kernels.build(random_checkpoint(**SMALL), ["sm_90"]))
-    assert (
-        count_passed(
-            "test_gpu_engines.py", FAKE_CUDA=library, FAKE_CUDA_ENGINE=engine, TRITON_INTERPRET="1"
-        )
-        >= 4
-    )
+    engine.write_bytes(kernels.build(random_checkpoint(**SMALL | {"mask": mask}), ["sm_90"]))
+    names = {"FAKE_CUDA": library, "FAKE_CUDA_ENGINE": engine, "FAKE_CUDA_CASE": case}
+    assert count_passed("test_gpu_engines.py", **names, TRITON_INTERPRET="1") >= tests

@@ -1,9 +1,10 @@
-"""Whole engines on a GPU. test_fake_cuda.py also runs the small case on the stand-in driver."""
+"""Whole engines on a GPU. test_fake_cuda.py also runs the small cases on the stand-in driver."""
 
 import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,24 +15,30 @@ from export.kernels.compiler import archs_for
 from runtime import Engine, EngineError, _core
 from tests.conftest import FAKE
 from tests.denoisers import assert_same
-from tests.models import SMALL, random_checkpoint, random_context
+from tests.models import CAUSAL_SHAPES, SMALL, random_checkpoint, random_context
 
 pytestmark = pytest.mark.gpu
 real_gpu = pytest.mark.skipif(bool(FAKE), reason="needs a real GPU")
 
 CASES = {
     "small": lambda: random_checkpoint(**SMALL),
+    "small causal": lambda: random_checkpoint(**SMALL | {"mask": "causal"}),
     "bundled": lambda: models.load("cahn-hilliard"),
     "tokens-2560": lambda: random_checkpoint(patch=4),
     "awkward": lambda: random_checkpoint(grid=(45, 94), channels=3, mask="causal", depth=3),
+    **{name: partial(random_checkpoint, **fields) for name, fields in CAUSAL_SHAPES.items()},
 }
+
+
+def few_steps(spec):
+    return spec.ddim_steps if spec.ddim_steps_fixed else 2
 
 
 def arch_here():
     return archs_for(*_core.open_gpu(0).capability)[-1]
 
 
-@pytest.fixture(scope="module", params=["small"] if FAKE else CASES)
+@pytest.fixture(scope="module", params=[os.environ.get("FAKE_CUDA_CASE")] if FAKE else CASES)
 def built(request, tmp_path_factory):
     """A checkpoint and its dit.kernels."""
     checkpoint = CASES[request.param]()
@@ -51,11 +58,32 @@ def test_kernels_are_within_twice_pytorchs_fp16_error(built, rows):
     assert 0 < result.error <= result.allowed
 
 
+def test_a_causal_frame_has_the_same_bits_in_any_window_and_batch(built):
+    checkpoint, engine = built[0], Engine(built[1])
+    spec, rng = checkpoint.spec, np.random.default_rng(0)
+    if checkpoint.model.config.mask != "causal":
+        pytest.skip("needs the causal mask")
+    # 120 trajectories take the kernels for many rows, in both phases.
+    count = 2 if FAKE else 120
+    context = rng.standard_normal((count, spec.context, *spec.frame_shape), np.float32)
+    x = rng.standard_normal((2 * count, spec.future, *spec.frame_shape), np.float32)
+    whole = engine.denoise(context, x, 0.5)
+    exact = parity.predict(checkpoint.model, context[-2:], x[-4:], 0.5)
+    assert parity.relative_error(whole[-4:], exact) < 3e-3
+    for frames in range(1, spec.future + 1):
+        alone = engine.denoise(context[-1:], x[-1:, :frames], 0.5)
+        np.testing.assert_array_equal(alone, whole[-1:, :frames])
+        if not FAKE:
+            together = engine.denoise(context, x[:, :frames], 0.5)
+            np.testing.assert_array_equal(together, whole[:, :frames])
+
+
 def test_kernels_roll_out_as_the_cpu_does_with_and_without_the_graph(built, tmp_path):
     checkpoint, path = built
     onnx = tmp_path / "dit.onnx"
     onnx.write_bytes(onnx_engine.build(checkpoint))
-    start, settings = random_context(checkpoint.spec), {"frames": 4, "step": 2, "ddim_steps": 2}
+    start, settings = random_context(checkpoint.spec), {"frames": 4, "step": 2}
+    settings["ddim_steps"] = few_steps(checkpoint.spec)
     graph, plain = (
         Engine(path, capture=capture).rollout(start, **settings) for capture in (True, False)
     )
@@ -81,8 +109,9 @@ def test_an_engine_for_another_gpu_is_refused(built, tmp_path):
 @pytest.mark.parametrize("batch", [1, 2, 3, 240])
 def test_kernels_do_not_depend_on_batch_or_order(built, batch):
     engine, start = Engine(built[1]), random_context(built[0].spec, 5)
-    settings = {"frames": 7, "ddim_steps": 2}
+    settings = {"frames": 7, "ddim_steps": few_steps(engine.spec)}
     settings["tau"] = float(np.median(engine.rollout(start, **settings).uncertainty))
+    settings["short_windows"] = engine.spec.causal
     rows = np.random.default_rng(batch).integers(5, size=max(batch + 3, 7))
     shuffled = engine.rollout(start[rows], ids=rows, batch=batch, **settings)
     assert_same(shuffled, engine.rollout(start, **settings), rows)
@@ -91,9 +120,10 @@ def test_kernels_do_not_depend_on_batch_or_order(built, batch):
 @real_gpu
 def test_a_thousand_repeats_are_identical(built):
     engine, start = Engine(built[1]), random_context(built[0].spec, 3)
-    first = engine.rollout(start, 2, step=1, ddim_steps=2)
+    settings = {"frames": 2, "step": 1, "ddim_steps": few_steps(engine.spec)}
+    first = engine.rollout(start, **settings)
     for _ in range(1000):
-        assert_same(engine.rollout(start, 2, step=1, ddim_steps=2), first)
+        assert_same(engine.rollout(start, **settings), first)
 
 
 @real_gpu
@@ -124,7 +154,7 @@ def test_compute_sanitizer_finds_nothing(built, tool, tmp_path):
         tmp_path / "start.npy",
         "--frames=3",
         "--step=2",
-        "--ddim-steps=2",
+        f"--ddim-steps={few_steps(checkpoint.spec)}",
         "--batch=2",
     ]
     command = [

@@ -1,5 +1,6 @@
 """The Triton kernels against PyTorch in float64: in the interpreter, and compiled on a GPU."""
 
+import collections
 import copy
 import dataclasses
 import math
@@ -34,6 +35,9 @@ MODELS = {
     "padded width": SMALL | dict(width=96, depth=3, mlp_ratio=3, periodic=(True, False)),
     "three narrow heads": SMALL | dict(width=18, heads=3, depth=1, patch=1, grid=(5, 9)),
     "wide": SMALL | dict(width=256, heads=2, mlp_ratio=1, mask="causal"),
+    "causal, whole tiles": dict(grid=(8, 8), patch=1, context=1, future=2, width=32, depth=2)
+    | dict(heads=1, mask="causal"),
+    "causal, one block": SMALL | dict(grid=(8, 8), patch=2, context=4, depth=1, mask="causal"),
     "one patch": dict(grid=(3, 2), patch=4, context=1, future=1, width=32, heads=1, depth=1),
 }
 
@@ -53,7 +57,7 @@ def run(request):
     return lambda function, *args: process.call(function, "cpu", *args)
 
 
-def start(device, model, context, x, settings=None):
+def start(device, model, context, x, settings=None, prepare=True):
     network = network_of(model)
     if device == "cpu":
         variants = {1: settings} if settings else tiles.look_up(network.shape, "sm_90")[0]
@@ -65,7 +69,8 @@ def start(device, model, context, x, settings=None):
     inputs = context.to(device), x.to(device), LEVELS
     runner = Runner(launcher, network.buffers(), target, network.tensors, *inputs)
     runner.run("setup")
-    runner.run("prepare")
+    if prepare:
+        runner.run("prepare")
     return runner
 
 
@@ -76,13 +81,14 @@ def predict(device, model, context, x, settings=None):
 
 
 def trace(device, model, context, x):
-    """The buffers after each launch of a step, and then v."""
-    runner = start(device, model, context, x)
-    states = []
-    for launch in runner.phases["step"]:
-        runner.launch(launch, STEP)
-        buffers = {k: v for k, v in runner.memory.items() if k.startswith("buffer:")}
-        states.append({k.removeprefix("buffer:"): v.cpu().clone() for k, v in buffers.items()})
+    """For each phase the buffers after each launch, and then v."""
+    runner = start(device, model, context, x, prepare=False)
+    states = {"prepare": [], "step": []}
+    for phase, after in states.items():
+        for launch in runner.phases[phase]:
+            runner.launch(launch, STEP)
+            buffers = {k: v for k, v in runner.memory.items() if k.startswith("buffer:")}
+            after.append({k.removeprefix("buffer:"): v.cpu().clone() for k, v in buffers.items()})
     return states, runner.x.cpu()
 
 
@@ -108,19 +114,19 @@ def attend(device, qkv, cos, sin, heads, first_query, context_tokens, frame_toke
     return arrays[-1].cpu()
 
 
-def case(fields, rows=2):
+def case(fields, rows=2, samples=1):
     model = random_checkpoint(**fields).model
     config = model.config
     shape = (rows, config.frames, config.channels, *config.grid)
     frames = torch.randn(shape, generator=torch.Generator().manual_seed(1))
-    return model, *frames.split([config.context, config.future], dim=1)
+    return model, frames[::samples, : config.context], frames[:, config.context :]
 
 
 def exact(model, context, x, level=LEVELS[STEP]):
-    """v in float64, with the input and the output of every layer."""
-    model, layers = copy.deepcopy(model).double(), {}
+    """v in float64, with the input and the output of each call of every layer."""
+    model, layers = copy.deepcopy(model).double(), collections.defaultdict(list)
     for name, module in model.named_modules():
-        module.register_forward_hook(lambda _, i, o, name=name: layers.update({name: (i[0], o)}))
+        module.register_forward_hook(lambda _, i, o, name=name: layers[name].append((i[0], o)))
     with torch.no_grad():
         return model(context.double(), x.double(), torch.tensor([[level]]).double()), layers
 
@@ -130,11 +136,10 @@ def error(actual, expected):
     return float((actual - expected).norm() / expected.norm())
 
 
-def read_stream(buffer, shape):
+def read_stream(buffer, rows, shape):
     order = to_fragments(torch.arange(shape.slots * shape.width).view(shape.slots, -1)).argsort()
-    slots = (
-        buffer.view(torch.float32).view(-1, len(order))[:, order].unflatten(1, (shape.slots, -1))
-    )
+    values = buffer.view(torch.float32)[: rows * len(order)]
+    slots = values.view(rows, -1)[:, order].unflatten(1, (shape.slots, -1))
     future = slots[:, shape.context_slots :][:, : shape.tokens - shape.context_tokens]
     return torch.cat([slots[:, : shape.context_tokens], future], dim=1)[..., : shape.true_width]
 
@@ -144,36 +149,82 @@ def read_heads(buffer, rows, tokens, heads, shape, config):
     return values.view(rows, tokens, heads, -1)[..., : config.head_size].double()
 
 
+def check_chain(model, shape, first_token, layers, states, names):
+    """`layers` are the calls on these tokens, and `names` gives a block's stream and its qkv."""
+    config = model.config
+    cos, sin = (t[first_token:][: shape.tokens, None, None] for t in (model.cos, model.sin))
+    for index in range(config.depth):
+        before, (h, held) = states[2 * index], names(index)
+        stream = layers[f"blocks.{index}"][0].flatten(1, 2)
+        rows = len(stream)
+        assert error(read_stream(before[h], rows, shape), stream) < TOLERANCE
+
+        qkv = layers[f"blocks.{index}.qkv"][1].flatten(1, 2).unflatten(-1, (3, config.heads, -1))
+        turned = rotate(qkv[:, :, :2], cos, sin)
+        q, k = torch.stack(turned.chunk(2, dim=-1), dim=-1).flatten(-2).unbind(2)
+        stored = read_heads(before[held], rows, shape.tokens, 3 * shape.heads, shape, config)
+        wanted = q * LOGIT_SCALE / math.log(2), k, qkv[:, :, 2]
+        assert max(map(error, stored.chunk(3, dim=2), wanted)) < TOLERANCE
+
+        for after in states[2 * index + 1 :][:1]:  # the context has no last attention
+            attended = layers[f"blocks.{index}.projection"][0].flatten(1, 2)
+            sizes = *attended.shape[:2], shape.heads
+            stored = read_heads(after["attended"], *sizes, shape, config)
+            assert error(stored.flatten(2), attended) < TOLERANCE
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_every_launch_matches_pytorch(run, name):
     model, context, x = case(MODELS[name])
     config, shape = model.config, Shape.of(model.config)
-    expected, layers = exact(model, context, x)
+    expected, calls = exact(model, context, x)
+    first, last = ({name: each[i] for name, each in calls.items()} for i in (0, -1))
     states, v = run(trace, model, context, x)
-
-    for index in range(config.depth):
-        before, after = states[2 * index : 2 * index + 2]
-        prefix = "" if index else "first_"
-        stream = layers[f"blocks.{index}"][0].flatten(1, 2)
-        assert error(read_stream(before[f"{prefix}h"], shape), stream) < TOLERANCE
-
-        qkv = layers[f"blocks.{index}.qkv"][1].flatten(1, 2).unflatten(-1, (3, config.heads, -1))
-        turned = rotate(qkv[:, :, :2], model.cos[:, None, None], model.sin[:, None, None])
-        q, k = torch.stack(turned.chunk(2, dim=-1), dim=-1).flatten(-2).unbind(2)
-        stored = read_heads(
-            before[f"{prefix}qkv"], 2, config.tokens, 3 * shape.heads, shape, config
-        )
-        wanted = q * LOGIT_SCALE / math.log(2), k, qkv[:, :, 2]
-        assert max(map(error, stored.chunk(3, dim=2), wanted)) < TOLERANCE
-
-        attended = layers[f"blocks.{index}.projection"][0].flatten(1, 2)
-        stored = read_heads(after["attended"], 2, attended.shape[1], shape.heads, shape, config)
-        assert error(stored.flatten(2), attended) < TOLERANCE
+    if shape.causal:
+        past, future = shape.part(config.context), shape.part(config.future)
+        check_chain(model, past, 0, first, states["prepare"], lambda i: ("h", f"cache_{i}"))
+        check_chain(model, future, past.tokens, last, states["step"], lambda i: ("h", "qkv"))
+    else:
+        names = [("first_h", "first_qkv"), ("h", "qkv")]
+        check_chain(model, shape, 0, last, states["step"], lambda i: names[i > 0])
     assert error(v, expected) < TOLERANCE
 
 
-def test_steps_share_one_prepare_and_update_x(run):
-    model, context, x = case(SMALL, rows=1)
+@pytest.mark.parametrize("grid", [(5, 7), (4, 4), (4, 8), (8, 8)], ids=str)
+def test_a_causal_frame_depends_on_neither_later_frames_nor_other_rows(run, grid):
+    sizes = dict(grid=grid, patch=1, context=2, future=3, width=32, heads=1, mlp_ratio=2, depth=2)
+    model, context, x = case(sizes | dict(mask="causal"), rows=4, samples=2)
+    whole = run(predict, model, context, x)
+    assert error(whole, exact(model, context, x)[0]) < TOLERANCE
+    # Buffers start as NaN, so a read of a later frame would show.
+    few, many = tiles.look_up(Shape.of(model.config), "sm_90")[0].values()
+    for frames, settings in ((1, few), (1, many), (2, few)):
+        short = run(predict, model, context[1:], x[[3, 2], :frames], settings)
+        assert torch.equal(short, whole[[3, 2], :frames])
+
+
+def test_a_causal_window_launches_only_the_blocks_it_needs():
+    network = network_of(random_checkpoint(depth=3, mask="causal").model)
+    target = network.target(tiles.look_up(network.shape, "sm_90")[0], "sm_90")[0]
+
+    def window(trajectories, frames):
+        """The grids of `prepare` and of `step`, and the tokens in the last kernel's tile."""
+        seen = []
+        inputs = torch.zeros(trajectories, 4), torch.zeros(2 * trajectories, frames), LEVELS
+        Runner(lambda *call: seen.append(call), {}, target, {}, *inputs).predict()
+        grids = [grid for _, grid, *_ in seen]
+        return grids[1:6], grids[6:], seen[-1][0]["constants"]["TILE"]
+
+    prepare = [(4, 1), *[(8, 1), (4, 1)] * 2]
+    assert window(1, 6) == (prepare, [(6, 2), *[(12, 2), (6, 2)] * 3], 64)
+    assert window(1, 2) == (prepare, [(2, 2), *[(4, 2), (2, 2)] * 3], 64)
+    # Many rows take larger tiles, unless those would be half empty.
+    assert [window(120, frames)[2] for frames in (1, 2, 6)] == [64, 128, 128]
+
+
+@pytest.mark.parametrize("mask", ["full", "causal"])
+def test_steps_share_one_prepare_and_update_x(run, mask):
+    model, context, x = case(SMALL | dict(mask=mask), rows=1)
     updates = [(0.9, -0.4), (0.6, -0.8), (0.3, -1.1)]
     expected = x.double()
     for level, (a, b) in zip(LEVELS, updates, strict=False):
@@ -190,7 +241,7 @@ def test_activations_beyond_fp16_stay_accurate(run):
         model.bypass.bias.zero_()
     context, x = 1000 * context, 1000 * x
     expected, layers = exact(model, context, x)
-    assert layers["blocks.1"][0].abs().max() > torch.finfo(torch.float16).max
+    assert layers["blocks.1"][0][0].abs().max() > torch.finfo(torch.float16).max
     assert error(run(predict, model, context, x), expected) < TOLERANCE
 
 

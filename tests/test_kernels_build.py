@@ -19,10 +19,10 @@ from runtime.errors import EngineError
 from tests.models import SMALL, random_checkpoint
 
 
-@pytest.fixture(scope="module")
-def checkpoint():
+@pytest.fixture(scope="module", params=["full", "causal"])
+def checkpoint(request):
     """The tokens-640 shape. Depth changes none of its machine code but a constant."""
-    return random_checkpoint(depth=2)
+    return random_checkpoint(depth=2, mask=request.param)
 
 
 @pytest.fixture(scope="module")
@@ -100,18 +100,17 @@ def test_stores_to_x_are_as_wide_as_the_grid_is_aligned(grid_y, widest):
 
 def test_the_file_predicts_as_pytorch_does(checkpoint, built):
     context, x = np.split(np.random.default_rng(0).standard_normal((1, 10, 1, 64, 64), "f"), [4], 1)
+    x = x[:, :2] if checkpoint.model.config.mask == "causal" else x
     with torch.no_grad():
         expected = checkpoint.model(torch.tensor(context), torch.tensor(x), torch.tensor([[0.5]]))
     v = interpret.denoise(built, "sm_90", context, x, 0.5)
     assert np.linalg.norm(v - expected.numpy()) < 4 * 2**-11 * expected.norm()
 
 
-def test_two_checkpoints_of_one_shape_share_only_their_code(built):
-    ours, theirs = (
-        engine.read(built)[1],
-        engine.read(kernels.build(random_checkpoint(1, depth=2), ["sm_90"]))[1],
-    )
-    same = {name for name in theirs if torch.equal(ours[name], theirs[name])}
+def test_two_checkpoints_of_one_shape_share_only_their_code(checkpoint, built):
+    other = random_checkpoint(1, depth=2, mask=checkpoint.model.config.mask)
+    ours, theirs = engine.read(built)[1], engine.read(kernels.build(other, ["sm_90"]))[1]
+    same = {name.removeprefix("context.") for name in theirs if ours[name].equal(theirs[name])}
     assert same == {"rotary", "frequencies"} | {name for name in ours if name.startswith("sm_90/")}
 
 
@@ -133,11 +132,9 @@ def test_mistakes_are_named(checkpoint, built):
         interpret.denoise_here(built, "sm_75", np.zeros(1), np.zeros(1), 0.5)
 
 
-def test_a_tuned_order_is_trusted_only_for_the_shape_it_was_checked_on(
-    checkpoint, tmp_path, monkeypatch
-):
+def test_a_tuned_order_is_trusted_only_for_the_shape_it_was_checked_on(tmp_path, monkeypatch):
     reference = Shape.of(tiles.REFERENCE_CONFIGS["tokens-640"])
-    network = engine.network_of(checkpoint.model)
+    network = engine.network_of(random_checkpoint(depth=2).model)
     many = engine.variants_for(network, "sm_90")[1]
     few = many | {"attention": dataclasses.replace(many["attention"], slice=32)}
     entry = tiles.table_entry({1: few, 8: many}, reference, "a GPU")
@@ -154,7 +151,7 @@ class ScriptedTrial:
     large, small, wrong, reordered = Tiles(128), Tiles(64), Tiles(32), Tiles(16)
 
     def runner(self, variants, rows):
-        self.choice, self.rows, self.phases = variants[1]["block"], rows, {"step": []}
+        self.choice, self.rows = variants[1]["block"], rows
         return self
 
     def predict(self):
@@ -163,7 +160,7 @@ class ScriptedTrial:
     def is_right(self, v):
         return v < 1.1
 
-    def step_launches(self, kind):
+    def launches(self, kind=None):
         return []
 
     def time_launches(self, runner, launches):

@@ -75,58 +75,185 @@ def attention(
 ) -> None:
     WIDTH: tl.constexpr = HEADS * HEAD_SIZE
     QUERIES: tl.constexpr = TOKENS - FIRST_QUERY
-    TILES: tl.constexpr = (QUERIES + TILE - 1) // TILE
-    CAUSAL: tl.constexpr = CONTEXT_TOKENS < TOKENS
-    # Neighbouring blocks share their keys. Late queries see the most keys, so they start first.
-    head = tl.program_id(0) // TILES
-    start = FIRST_QUERY + (TILES - 1 - tl.program_id(0) % TILES) * TILE
+    head, tile = _head_and_tile((QUERIES + TILE - 1) // TILE)
+    start = FIRST_QUERY + tile * TILE
     row = tl.program_id(1).to(tl.int64)
     qkv += row * (TOKENS * 3 * WIDTH) + head * HEAD_SIZE
     out += row * (QUERIES * WIDTH) + head * HEAD_SIZE
-    queries = start + tl.arange(0, TILE)
-    dims = tl.arange(0, _padded(HEAD_SIZE))
 
     wait_for_inputs(OVERLAP)
+    q = _load_queries(qkv, cos, sin, start, TOKENS, WIDTH, HEAD_SIZE, TILE, ROTATE, PARK)
+    attended = _attend(
+        q,
+        qkv,
+        None,
+        cos,
+        sin,
+        start,
+        TOKENS,
+        CONTEXT_TOKENS,
+        FRAME_TOKENS,
+        WIDTH,
+        HEAD_SIZE,
+        KEY_TILE,
+        ROTATE,
+        CONTEXT_TOKENS < TOKENS,
+    )
+    _store(out, attended, tile * TILE, QUERIES, WIDTH, HEAD_SIZE)
+
+
+@triton.jit
+def cached_attention(
+    qkv: tl.tensor,
+    cache: tl.tensor,  # the context's own `qkv`, with one row for each trajectory
+    out: tl.tensor,
+    frames: tl.tensor,
+    samples: tl.tensor,
+    TOKENS: tl.constexpr,  # of all F future frames
+    HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    CONTEXT_TOKENS: tl.constexpr,
+    FRAME_TOKENS: tl.constexpr,
+    TILE: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+    PARK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """The causal attention of the first `frames` future frames. Later ones may hold anything."""
+    WIDTH: tl.constexpr = HEADS * HEAD_SIZE
+    head, tile = _head_and_tile(tl.num_programs(0) // HEADS)
+    row = tl.program_id(1).to(tl.int64)
+    trajectory = (tl.program_id(1) // samples).to(tl.int64)
+    qkv += row * (TOKENS * 3 * WIDTH) + head * HEAD_SIZE
+    cache += trajectory * (CONTEXT_TOKENS * 3 * WIDTH) + head * HEAD_SIZE
+    out += row * (TOKENS * WIDTH) + head * HEAD_SIZE
+
+    wait_for_inputs(OVERLAP)
+    q = _load_queries(qkv, None, None, tile * TILE, TOKENS, WIDTH, HEAD_SIZE, TILE, False, PARK)
+    attended = _attend(
+        q,
+        qkv - CONTEXT_TOKENS * 3 * WIDTH,
+        cache,
+        None,
+        None,
+        CONTEXT_TOKENS + tile * TILE,
+        CONTEXT_TOKENS + frames * FRAME_TOKENS,
+        CONTEXT_TOKENS,
+        FRAME_TOKENS,
+        WIDTH,
+        HEAD_SIZE,
+        KEY_TILE,
+        False,
+        True,
+    )
+    _store(out, attended, tile * TILE, TOKENS, WIDTH, HEAD_SIZE)
+
+
+@triton.jit
+def _head_and_tile(tiles: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Neighbouring blocks share their keys. Late queries see the most keys, so they start first."""
+    return tl.program_id(0) // tiles, tiles - 1 - tl.program_id(0) % tiles
+
+
+@triton.jit
+def _load_queries(
+    qkv: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    start: tl.tensor,
+    tokens: tl.tensor,
+    WIDTH: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+    ROTATE: tl.constexpr,
+    PARK: tl.constexpr,
+) -> tl.tensor:
     if ROTATE or PARK:
-        sources = tl.minimum(queries, TOKENS - 1)
+        sources = tl.minimum(start + tl.arange(0, TILE), tokens - 1)
         q = _load_rotated(qkv, cos, sin, sources, QUERY_LENGTH, WIDTH, HEAD_SIZE, ROTATE)
     else:
-        q = load_operand(qkv, start, TOKENS - 1, 3 * WIDTH, TILE, HEAD_SIZE)
+        q = load_operand(qkv, start, tokens - 1, 3 * WIDTH, TILE, HEAD_SIZE)
+    return q
+
+
+@triton.jit
+def _attend(
+    q: tl.tensor,  # of the tokens from `start` on
+    qkv: tl.tensor,
+    cache: tl.tensor,  # where the first CONTEXT_TOKENS tokens lie instead, or None
+    cos: tl.tensor,
+    sin: tl.tensor,
+    start: tl.tensor,
+    tokens: tl.tensor,
+    CONTEXT_TOKENS: tl.constexpr,
+    FRAME_TOKENS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+    ROTATE: tl.constexpr,
+    CAUSAL: tl.constexpr,
+) -> tl.tensor:
+    TILE: tl.constexpr = q.shape[0]
     weighted = tl.zeros(q.shape, tl.float32)
     total = tl.zeros((TILE, 8), tl.float32)  # folding p to 8 columns stays within a thread
 
     # Every query of the tile sees the keys before `shared`, and none sees those from `end` on.
     if CAUSAL:
-        shared = _visible(start, TOKENS, CONTEXT_TOKENS, FRAME_TOKENS) // KEY_TILE * KEY_TILE
-        end = _visible(start + TILE - 1, TOKENS, CONTEXT_TOKENS, FRAME_TOKENS)
+        shared = _visible(start, tokens, CONTEXT_TOKENS, FRAME_TOKENS) // KEY_TILE * KEY_TILE
+        end = _visible(start + TILE - 1, tokens, CONTEXT_TOKENS, FRAME_TOKENS)
+        RAGGED: tl.constexpr = _straddles(TILE, FRAME_TOKENS) or FRAME_TOKENS % KEY_TILE
     else:
-        shared: tl.constexpr = TOKENS // KEY_TILE * KEY_TILE  # type: ignore[no-redef]
-        end: tl.constexpr = TOKENS  # type: ignore[no-redef]
-    for masked in tl.static_range(2 if CAUSAL or TOKENS % KEY_TILE else 1):
+        shared: tl.constexpr = CONTEXT_TOKENS // KEY_TILE * KEY_TILE  # type: ignore[no-redef]
+        end: tl.constexpr = CONTEXT_TOKENS  # type: ignore[no-redef]
+        RAGGED: tl.constexpr = CONTEXT_TOKENS % KEY_TILE  # type: ignore[no-redef]
+    for masked in tl.static_range(2 if RAGGED else 1):
         for first in range(shared if masked else 0, end if masked else shared, KEY_TILE):
             keys = first + tl.arange(0, KEY_TILE)
-            places = tl.minimum(keys, TOKENS - 1) if masked else keys
-            k = _load_rotated(qkv + WIDTH, cos, sin, places, 1.0, WIDTH, HEAD_SIZE, ROTATE)
+            places = tl.minimum(keys, tokens - 1) if masked else keys
+            # One loop over both keeps one pipeline full.
+            if cache is None:
+                source = qkv
+            elif CONTEXT_TOKENS % KEY_TILE:
+                source = tl.where(keys[:, None] < CONTEXT_TOKENS, cache, qkv)
+            else:
+                source = tl.where(first < CONTEXT_TOKENS, cache, qkv)
+            k = _load_rotated(source + WIDTH, cos, sin, places, 1.0, WIDTH, HEAD_SIZE, ROTATE)
             p = tl.exp2(tl.dot(q, k.T))
             if masked:
-                visible = _visible(queries, TOKENS, CONTEXT_TOKENS, FRAME_TOKENS)
+                visible = _visible(start + tl.arange(0, TILE), tokens, CONTEXT_TOKENS, FRAME_TOKENS)
                 p = tl.where(keys[None, :] < visible[:, None], p, 0.0)
             total += fold(p, 8)
-            v = _load_columns(qkv + 2 * WIDTH, places, 3 * WIDTH, HEAD_SIZE, q.shape[1])
+            v = _load_columns(source + 2 * WIDTH, places, 3 * WIDTH, HEAD_SIZE, q.shape[1])
             weighted = tl.dot(p.to(tl.float16), v.to(tl.float16), weighted)
+    return weighted * (1 / row_sums(total))
 
-    targets = out + (queries - FIRST_QUERY)[:, None] * WIDTH + dims[None, :]
-    inside = (queries < TOKENS)[:, None] & (dims < HEAD_SIZE)[None, :]
-    tl.store(targets, weighted * (1 / row_sums(total)), inside)
+
+@triton.jit
+def _store(
+    out: tl.tensor,
+    attended: tl.tensor,
+    start: tl.tensor,
+    queries: tl.tensor,
+    WIDTH: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+) -> None:
+    places = start + tl.arange(0, attended.shape[0])[:, None]
+    dims = tl.arange(0, attended.shape[1])[None, :]
+    tl.store(out + places * WIDTH + dims, attended, (places < queries) & (dims < HEAD_SIZE))
+
+
+@triton.constexpr_function
+def _straddles(tile: int, frame_tokens: int) -> bool:
+    return frame_tokens % tile > 0
 
 
 @triton.jit
 def _visible(
-    query: tl.tensor, TOKENS: tl.constexpr, CONTEXT_TOKENS: tl.constexpr, FRAME_TOKENS: tl.constexpr
+    query: tl.tensor, tokens: tl.tensor, CONTEXT_TOKENS: tl.constexpr, FRAME_TOKENS: tl.constexpr
 ) -> tl.tensor:
     """How many keys a query sees."""
     frame_end = (query // FRAME_TOKENS + 1) * FRAME_TOKENS
-    return tl.minimum(tl.maximum(frame_end, CONTEXT_TOKENS), TOKENS)
+    return tl.minimum(tl.maximum(frame_end, CONTEXT_TOKENS), tokens)
 
 
 @triton.jit

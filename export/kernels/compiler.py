@@ -37,6 +37,12 @@ class Kernel:
         module, name = self.source.split(".")
         return getattr(importlib.import_module(f"{__package__}.{module}"), name)
 
+    @property
+    def variables(self) -> list[str]:
+        """The names of the run-time arguments. Any that are left over keep their default, None."""
+        names = [name for name in self.function.arg_names if name not in self.constants]
+        return names[: len(self.types)]
+
 
 @dataclass(frozen=True)
 class Compiled:
@@ -82,8 +88,10 @@ def compile_kernel(kernel: Kernel, arch: str) -> Compiled:
     if triton.knobs.runtime.interpret:
         raise EngineError("Triton cannot compile while TRITON_INTERPRET is set; unset it")
     function = kernel.function
-    types = [*kernel.types, *["constexpr"] * len(kernel.constants)]
-    signature = dict(zip(function.arg_names, types, strict=True))
+    signature = dict.fromkeys(function.arg_names, "constexpr")
+    signature |= zip(kernel.variables, kernel.types, strict=True)
+    constants = {name: kernel.constants.get(name) for name in signature.keys() - kernel.variables}
+    types = signature.values()
     aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(types) if kind[0] == "*"}
     options = {
         "num_warps": kernel.warps,
@@ -96,7 +104,7 @@ def compile_kernel(kernel: Kernel, arch: str) -> Compiled:
     with triton.knobs.compilation.scope():
         triton.knobs.compilation.disable_line_info = True
         result = triton.compile(
-            ASTSource(function, signature, kernel.constants, aligned),
+            ASTSource(function, signature, dict(sorted(constants.items())), aligned),
             GPUTarget("cuda", int(arch.removeprefix("sm_")), 32),
             options,
         )

@@ -58,7 +58,7 @@ def launch(
     if not triton.knobs.runtime.interpret:
         raise EngineError("interpreting needs a process started with TRITON_INTERPRET=1")
     kernel = kernel_of(entry)
-    args = [_scalar(kind, value) for kind, value in zip(kernel.types, values, strict=False)]
+    args = dict(zip(kernel.variables, map(_scalar, kernel.types, values), strict=True))
     builder = interpreter.interpreter_builder
     # The overflow check doubles the work, and outside debug mode its verdict is thrown away.
     options = dataclasses.replace(builder.options, sanitize_overflow=False)
@@ -68,7 +68,7 @@ def launch(
         mock.patch.object(interpreter, "_patch_lang", _patch_once()),
         np.errstate(all="ignore"),  # padding may hold anything
     ):
-        kernel.function[tuple(grid)](*args, **kernel.constants)
+        kernel.function[tuple(grid)](**args, **kernel.constants)
 
 
 def _scalar(kind: str, value: int | float) -> tl.tensor:

@@ -39,10 +39,11 @@ def embed(
     qkv_bias: tl.tensor,
     level: tl.tensor,
     SHAPE: tl.constexpr,
-    FUTURE: tl.constexpr,  # whether `frames` is x or the context
+    FUTURE: tl.constexpr,  # whether `frames` holds SHAPE's future or its context
     TILE: tl.constexpr,
     STAGES: tl.constexpr,
     OVERLAP: tl.constexpr,
+    count: tl.tensor = None,  # the frames in a row of `frames`, if it may hold just the first few
 ) -> None:
     """Cut frames into patches, embed them, and make the first block's q, k and v."""
     row = tl.program_id(1).to(tl.int64)
@@ -51,7 +52,7 @@ def embed(
     norm = _load_affine(table + level.to(tl.int64) * SHAPE.table, 0, SHAPE)
     stream = load_fragments(slot_bias + slot * SHAPE.width, TILE, SHAPE.width)
     for first in range(0, SHAPE.patch_size, SHAPE.patch_slice):
-        pixels, exists = _pixels(frames, row, tokens, inside, first, FUTURE, SHAPE)
+        pixels, exists = _pixels(frames, count, row, tokens, inside, first, FUTURE, SHAPE)
         patches = tl.load(pixels, exists, 0.0).to(tl.float16)
         stream = tl.dot(patches, _slice(weight, first, SHAPE.patch_slice, SHAPE.width), stream)
     store_fragments(h + (row * SHAPE.slots + slot) * SHAPE.width, stream)
@@ -137,6 +138,7 @@ def head(
     PARK: tl.constexpr,
     STAGES: tl.constexpr,
     OVERLAP: tl.constexpr,
+    count: tl.tensor = None,  # as for `embed`
 ) -> None:
     """Finish the last block for the future frames, predict v, and leave a·x + b·v in x."""
     QUERIES: tl.constexpr = SHAPE.tokens - SHAPE.context_tokens
@@ -167,7 +169,7 @@ def head(
     bypass = tl.load(table + 10 * SHAPE.width)
     for first in range(0, SHAPE.patch_size, SHAPE.patch_slice):
         v = _linear(normed, weight, bias, first, SHAPE.patch_slice)
-        pixels, exists = _pixels(x, row, tokens, inside, first, True, SHAPE)
+        pixels, exists = _pixels(x, count, row, tokens, inside, first, True, SHAPE)
         tl.store(pixels, tl.fma(a + b * bypass, tl.load(pixels, exists, 0.0), b * v), exists)
 
 
@@ -263,6 +265,7 @@ def _tile(
 @triton.jit
 def _pixels(
     frames: tl.tensor,
+    count: tl.tensor,
     row: tl.tensor,
     tokens: tl.tensor,
     inside: tl.tensor,
@@ -272,8 +275,13 @@ def _pixels(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Pointers to a slice of each token's patch, and which of them lie on the grid."""
     PATCH: tl.constexpr = SHAPE.patch
-    FRAMES: tl.constexpr = SHAPE.future if FUTURE else SHAPE.context
-    frames += row * (FRAMES * SHAPE.channels * SHAPE.grid_x * SHAPE.grid_y)
+    FRAME_SIZE: tl.constexpr = SHAPE.channels * SHAPE.grid_x * SHAPE.grid_y
+    if count is None:
+        frames += row * ((SHAPE.future if FUTURE else SHAPE.context) * FRAME_SIZE)
+    else:
+        frames += row * count * FRAME_SIZE
+        # The tile's other tokens go through all layers too, but no other token sees them.
+        inside = tokens < count * SHAPE.frame_tokens
     frame = tokens[:, None] // SHAPE.frame_tokens - (SHAPE.context if FUTURE else 0)
     patch = tokens[:, None] % SHAPE.frame_tokens
     elements = first + tl.arange(0, SHAPE.patch_slice)[None, :]

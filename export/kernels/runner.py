@@ -15,7 +15,10 @@ Launcher = Callable[[Json, tuple[int, int], Sequence[int | float], bool], None]
 
 
 class Runner:
-    """Runs on the device of the arguments. `x` is a copy of the one given, updated by each step."""
+    """Runs on the device of the arguments. `x` is a copy of the one given, updated by each step.
+
+    Each context serves so many consecutive rows of x. A causal model's x may have under F frames.
+    """
 
     def __init__(
         self,
@@ -28,26 +31,40 @@ class Runner:
         levels: Sequence[float],
     ) -> None:
         self.launcher, self.kernels = launcher, target["kernels"]
-        self.rows, self.steps = len(x), len(levels) - 1
-        variant = [v for v in target["variants"] if v["min_rows"] <= self.rows][-1]
-        self.phases = {"setup": target["setup"], **variant}
+        rows, samples, frames = len(x), len(x) // len(context), x.shape[1]
+        self.scalars = {"steps": len(levels) - 1, "rows": rows, "samples": samples}
+        self.scalars |= {"frames": frames, "null": 0}
+        shared = target.get("causal", False)
+        self.heights = {"setup": len(levels), "prepare": len(context) if shared else rows}
+        self.heights["step"] = rows
+        self.phases = {"setup": target["setup"]}
+        for phase, count in (("prepare", context.shape[1]), ("step", frames)):
+            self.phases[phase] = [
+                variant[phase]
+                for variant in target["variants"]
+                if variant["min_rows"] <= self.heights[phase]
+                and variant.get("min_frames", 1) <= count
+            ][-1]
         self.x = x.float().contiguous().clone()
         self.memory = {f"tensor:{name}": value.to(x.device) for name, value in tensors.items()}
-        self.memory["context"], self.memory["x"] = context.float().contiguous(), self.x
+        copies = context.float().repeat_interleave(1 if shared else samples, dim=0)
+        self.memory["context"], self.memory["x"] = copies.contiguous(), self.x
         self.memory["levels"] = torch.tensor(levels, dtype=torch.float32, device=x.device)
-        for name, size in buffers.items():
-            length = size.get("per_row", 0) * self.rows + size.get("per_level", 0) * len(levels)
+        counts = {"per_row": rows, "per_trajectory": len(context), "per_level": len(levels)}
+        for name, sizes in buffers.items():
+            length = sum(size * counts[unit] for unit, size in sizes.items())
             # These bytes are NaN in both precisions, so a value that is never written shows.
             self.memory[f"buffer:{name}"] = x.new_full((length,), 0xFF, dtype=torch.uint8)
 
     def launch(self, launch: Json, step: int = 0, a: float = 0.0, b: float = 1.0) -> None:
-        scalars = {"step": step, "steps": self.steps, "rows": self.rows, "a": a, "b": b, "null": 0}
+        scalars = {**self.scalars, "step": step, "a": a, "b": b}
         values = [
             self.memory[arg].data_ptr() if arg in self.memory else scalars.get(arg, arg)
             for arg in launch["args"]
         ]
-        grid = launch["blocks"], self.steps + 1 if launch in self.phases["setup"] else self.rows
-        self.launcher(self.kernels[launch["kernel"]], grid, values, launch["overlap"])
+        width = launch.get("blocks") or launch["blocks_by_frames"][self.scalars["frames"] - 1]
+        height = next(self.heights[name] for name in self.phases if launch in self.phases[name])
+        self.launcher(self.kernels[launch["kernel"]], (width, height), values, launch["overlap"])
 
     def run(self, phase: str, step: int = 0, a: float = 0.0, b: float = 1.0) -> None:
         for launch in self.phases[phase]:
@@ -59,7 +76,7 @@ class Runner:
             self.run(phase)
         return self.x
 
-    def step_launches(self, kind: str) -> list[Json]:
-        """The launches of one Triton function in a step."""
+    def launches(self, kind: str = "", phases: Sequence[str] = ("prepare", "step")) -> list[Json]:
+        """The launches of one kind of kernel, in a window of one DDIM step."""
         names = [name for name, entry in self.kernels.items() if entry["source"].endswith(kind)]
-        return [launch for launch in self.phases["step"] if launch["kernel"] in names]
+        return [each for phase in phases for each in self.phases[phase] if each["kernel"] in names]

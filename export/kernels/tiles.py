@@ -15,7 +15,10 @@ from training.model import Config
 from training.presets import PRESETS
 
 TABLE = Path(__file__).with_name("tiles.json")
-REFERENCE_CONFIGS = {name: Config(**PRESETS[name]) for name in ("tokens-640", "tokens-2560")}
+_FULL = {name: Config(**PRESETS[name] | {"mask": "full"}) for name in ("tokens-640", "tokens-2560")}
+REFERENCE_CONFIGS = _FULL | {
+    f"{name}-causal": dataclasses.replace(config, mask="causal") for name, config in _FULL.items()
+}
 
 
 @dataclass(frozen=True)
@@ -72,11 +75,12 @@ def fallbacks(kind: str, first: Tiles, shape: Shape) -> list[Tiles]:
 
 
 def look_up(shape: Shape, arch: str) -> tuple[dict[int, Settings], bool]:
-    """The settings for each least number of rows, from the nearest reference shape.
+    """The settings for each least number of rows, from the nearest reference of that mask.
 
     The flag says whether a GPU has checked them with this very shape and compiler.
     """
-    name = min(REFERENCE_CONFIGS, key=lambda n: abs(REFERENCE_CONFIGS[n].tokens - shape.tokens))
+    names = [n for n, each in REFERENCE_CONFIGS.items() if (each.mask == "causal") == shape.causal]
+    name = min(names, key=lambda n: abs(REFERENCE_CONFIGS[n].tokens - shape.tokens))
     entry = json.loads(TABLE.read_text())[arch][name]
     few, many = (
         {kind: Tiles(**fields) for kind, fields in entry[key].items()}
@@ -84,7 +88,7 @@ def look_up(shape: Shape, arch: str) -> tuple[dict[int, Settings], bool]:
     )
     checked = entry["triton"] == triton.__version__ and shape == Shape.of(REFERENCE_CONFIGS[name])
     # With a threshold of one row, the second entry replaces the first.
-    return {1: few, triton.cdiv(entry["many_from_tokens"], shape.tokens): many}, checked
+    return {1: few, triton.cdiv(entry["many_from_tokens"], _step_tokens(shape)): many}, checked
 
 
 def table_entry(variants: dict[int, Settings], shape: Shape, gpu: str) -> dict[str, Any]:
@@ -96,7 +100,7 @@ def table_entry(variants: dict[int, Settings], shape: Shape, gpu: str) -> dict[s
     return {
         "origin": f"tuned on {gpu}",
         "triton": triton.__version__,
-        "many_from_tokens": max(variants) * shape.tokens,
+        "many_from_tokens": max(variants) * _step_tokens(shape),
         "few_rows": few,
         "many_rows": many,
     }
@@ -106,3 +110,8 @@ def table_text(table: dict[str, Any]) -> str:
     """JSON with one line for each kernel."""
     text = json.dumps(table, indent=2)
     return re.sub(r"{\s+([^{}]+?)\s+}", lambda m: "{" + " ".join(m[1].split()) + "}", text) + "\n"
+
+
+def _step_tokens(shape: Shape) -> int:
+    """Those of one row that a step works on."""
+    return shape.tokens - shape.context_tokens if shape.causal else shape.tokens

@@ -21,7 +21,10 @@ from runtime.errors import DeviceError
 from training.model import Config
 
 REHEARSAL_ARCH = "sm_90"
-REHEARSAL_CONFIG = Config(grid=(8, 8), patch=4, width=32, depth=2, heads=1, mlp_ratio=2)
+REHEARSAL_CONFIG = Config(
+    grid=(8, 8), patch=4, width=32, depth=2, heads=1, mlp_ratio=2, mask="causal"
+)
+SAMPLES = 2
 LEVEL = 0.6
 # The relative error of v that fp16 operands can explain. A wrong kernel is far beyond it.
 TOLERANCE = 3e-3
@@ -39,16 +42,16 @@ def gpu_arch() -> str:
 
 
 class Trial:
-    """A seeded model, two rows of input and PyTorch's answer. On the CPU it must be interpreted."""
+    """A seeded model, two trajectories and PyTorch's answer. On the CPU it must be interpreted."""
 
     def __init__(self, config: Config, arch: str, device: str) -> None:
         self.arch, self.device = arch, device
         self.model, generator = random_model(config), torch.Generator().manual_seed(0)
         with torch.no_grad():
             frames = torch.randn(
-                2, config.frames, config.channels, *config.grid, generator=generator
+                2 * SAMPLES, config.frames, config.channels, *config.grid, generator=generator
             )
-            self.context, self.x = frames.split([config.context, config.future], dim=1)
+            self.context, self.x = frames[:2, : config.context], frames[:, config.context :]
             self.expected = self.model(self.context, self.x, torch.tensor([[LEVEL]]))
         self.network: Network = network_of(self.model)
         self.compiled: dict[str, Compiled] = {}
@@ -58,14 +61,14 @@ class Trial:
             self.compiled[repr(kernel)] = compile_kernel(kernel, arch)
         return self.compiled[repr(kernel)]
 
-    def repeat(self, pair: Tensor, rows: int) -> Tensor:
-        return pair.to(self.device)[torch.arange(rows, device=self.device) % 2]
+    def repeat(self, few: Tensor, count: int) -> Tensor:
+        return few.to(self.device)[torch.arange(count, device=self.device) % len(few)]
 
     def runner(self, variants: dict[int, Settings], rows: int) -> Runner:
         network = self.network
         target, cubins = network.target(variants, self.arch, self.compile)
         launcher: Launcher = interpret.launch if self.device == "cpu" else Driver(cubins)
-        inputs = self.repeat(self.context, rows), self.repeat(self.x, rows), (LEVEL, 0.0)
+        inputs = self.repeat(self.context, rows // SAMPLES), self.repeat(self.x, rows), (LEVEL, 0.0)
         return Runner(launcher, network.buffers(), target, network.tensors, *inputs)
 
     def is_right(self, v: Tensor) -> bool:

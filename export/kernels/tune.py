@@ -23,7 +23,7 @@ from runtime.errors import EngineError
 
 # The first and the last are tuned for. Those between place the change from one to the other.
 ROWS = (2, 4, 8, 16, 32, 64, 240)
-REHEARSAL_ROWS = (1, 2)
+REHEARSAL_ROWS = (2, 4)
 
 Choices = dict[str, list[Tiles]]
 
@@ -125,7 +125,7 @@ def _fastest(
             if not trial.is_right(v):
                 _say(f"  wrong result from {kind} with {choice}")
             elif bits is None or torch.equal(v, bits):
-                times[choice] = trial.time_launches(runner, runner.step_launches(kind))
+                times[choice] = trial.time_launches(runner, runner.launches(kind))
         if not times:
             raise EngineError(f"no setting of the {kind} kernel matches PyTorch without spilling")
         best[kind] = min(times, key=times.__getitem__)
@@ -137,7 +137,7 @@ def _fastest(
 
 def _step(trial: Trial, settings: Settings, rows: int) -> tuple[torch.Tensor, float]:
     runner = trial.runner({1: settings}, rows)
-    return runner.predict().clone(), trial.time_launches(runner, runner.phases["step"])
+    return runner.predict().clone(), trial.time_launches(runner, runner.launches())
 
 
 def _say(text: str) -> None:
