@@ -70,7 +70,8 @@ if(SKBUILD)
   set(PYBIND11_FINDPYTHON ON)
   find_package(pybind11 CONFIG REQUIRED)
   # At the top level, where a checkout's own runtime/ folder cannot hide it.
-  pybind11_add_module(_diffusion_rollout NO_EXTRAS csrc/python/module.cpp csrc/python/arrays.cpp)
+  pybind11_add_module(_diffusion_rollout NO_EXTRAS
+    csrc/python/module.cpp csrc/python/arrays.cpp csrc/python/jobs.cpp)
   target_link_libraries(_diffusion_rollout PRIVATE core)
   install(TARGETS _diffusion_rollout DESTINATION . COMPONENT python)
 else()

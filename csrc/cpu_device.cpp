@@ -6,6 +6,7 @@
 
 #include "device.h"
 #include "error.h"
+#include "workers.h"
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
@@ -16,10 +17,19 @@ namespace {
 
 class CpuStream final : public Stream {
  public:
+  CpuStream(Device& device, int threads) : device_(device), workers_(threads) {}
+
   void* handle() const override { return nullptr; }
   void wait() override {}
   void follow(void*) override {}
   std::function<void()> capture(std::function<void()> enqueue) override { return enqueue; }
+
+  void share(int count, const std::function<void(int)>& task) override {
+    workers_.run(count, [&](int i) {
+      Entered entered(device_);
+      task(i);
+    });
+  }
 
   void copy(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }
   void fill(float* to, float value, size_t size) override { std::fill_n(to, size, value); }
@@ -29,11 +39,9 @@ class CpuStream final : public Stream {
   }
 
   void begin_window(const Window& w, uint32_t slots) override {
-    for (uint32_t slot = 0; slot < slots; ++slot) {
-      for (uint32_t frame = 0; frame < w.context_frames + w.frames; ++frame) {
-        for (uint32_t quad = 0; 4 * quad < w.frame_size; ++quad) begin_quad(w, slot, frame, quad);
-      }
-    }
+    each_frame(w, slots, w.context_frames + w.frames, [w](uint32_t slot, uint32_t frame) {
+      for (uint32_t quad = 0; 4 * quad < w.frame_size; ++quad) begin_quad(w, slot, frame, quad);
+    });
   }
 
   void update(float* x, const float* v, float a, float b, size_t size) override {
@@ -41,31 +49,40 @@ class CpuStream final : public Stream {
   }
 
   void measure_spread(const Window& w, uint32_t slots) override {
-    double lanes[kLanes];
-    for (uint32_t slot = 0; slot < slots; ++slot) {
-      for (uint32_t entry = 0; entry + 1 < report_size(w); ++entry) {
-        for (uint32_t lane = 0; lane < kLanes; ++lane)
-          lanes[lane] = lane_share(w, slot, entry, lane);
-        for (uint32_t half = kLanes / 2; half > 0; half /= 2) {
-          for (uint32_t lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
-        }
-        report_entry(w, slot, entry, lanes[0]);
+    each_frame(w, slots, report_size(w) - 1, [w](uint32_t slot, uint32_t entry) {
+      double lanes[kLanes];
+      for (uint32_t lane = 0; lane < kLanes; ++lane) lanes[lane] = lane_share(w, slot, entry, lane);
+      for (uint32_t half = kLanes / 2; half > 0; half /= 2) {
+        for (uint32_t lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
       }
-    }
+      report_entry(w, slot, entry, lanes[0]);
+    });
   }
 
   void advance_window(const Window& w, uint32_t slots) override {
-    for (uint32_t slot = 0; slot < slots; ++slot) {
+    each_frame(w, slots, w.context_frames + w.frames, [w](uint32_t slot, uint32_t frame) {
       const uint32_t step = choose_step(w, slot);
-      for (uint32_t frame = 0; frame < w.context_frames + step; ++frame) {
-        for (uint32_t i = 0; i < w.frame_size; ++i) advance_element(w, slot, step, frame, i);
-      }
-    }
+      for (uint32_t i = 0; i < w.frame_size; ++i) advance_element(w, slot, step, frame, i);
+    });
   }
+
+ private:
+  template <class Work>
+  void each_frame(const Window& w, uint32_t slots, uint32_t frames, Work work) {
+    constexpr size_t kWorthWaking = 2048;  // values in a frame of every slot
+    const int count = int(slots * frames);
+    const auto task = [&](int i) { work(i / frames, i % frames); };
+    size_t(slots) * w.frame_size < kWorthWaking ? Stream::share(count, task) : share(count, task);
+  }
+
+  Device& device_;
+  Workers workers_;
 };
 
 class Cpu final : public Device {
  public:
+  explicit Cpu(int threads) : threads_(threads) {}
+
 #ifdef __x86_64__
   void enter() override {
     constexpr unsigned kFlushSubnormals = 0x8040, kMaskTraps = 0x1F80;
@@ -82,7 +99,9 @@ class Cpu final : public Device {
   void leave() noexcept override {}
 #endif
 
-  std::unique_ptr<Stream> make_stream() override { return std::make_unique<CpuStream>(); }
+  std::unique_ptr<Stream> make_stream() override {
+    return std::make_unique<CpuStream>(*this, threads_);
+  }
 
   size_t free_memory() override { return size_t(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE); }
 
@@ -92,11 +111,12 @@ class Cpu final : public Device {
   }
 
  private:
+  const int threads_;
   static inline thread_local unsigned depth_ = 0, saved_control_ = 0;
 };
 
 }  // namespace
 
-std::shared_ptr<Device> open_cpu() { return std::make_shared<Cpu>(); }
+std::shared_ptr<Device> open_cpu(int threads) { return std::make_shared<Cpu>(threads); }
 
 }  // namespace dro

@@ -24,6 +24,11 @@ class Stream {
   // Returns a function that repeats what `enqueue` does: on a GPU, as one graph launch.
   virtual std::function<void()> capture(std::function<void()> enqueue) = 0;
 
+  // Runs host tasks 0 to count - 1: on the CPU, side by side on the device's threads.
+  virtual void share(int count, const std::function<void(int)>& task) {
+    for (int i = 0; i < count; ++i) task(i);
+  }
+
   // Either side may be in host memory.
   virtual void copy(void* to, const void* from, size_t bytes) = 0;
   virtual void fill(float* to, float value, size_t size) = 0;
@@ -88,7 +93,7 @@ std::shared_ptr<T> own(Device& device, T* handle, Release release) {
           }};
 }
 
-std::shared_ptr<Device> open_cpu();
+std::shared_ptr<Device> open_cpu(int threads = 1);
 std::shared_ptr<Device> open_gpu(int ordinal);
 // Whether a driver and a GPU are present. It opens no context.
 bool has_gpu();

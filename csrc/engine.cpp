@@ -93,8 +93,12 @@ StepRule Engine::step_rule(std::optional<double> tau, std::optional<int64_t> ste
   return rule;
 }
 
-int Engine::largest_batch(int samples) const {
+void Engine::check_samples(int samples) const {
   check_range("samples", samples, 2, std::min(kMaxSamples, spec.max_rows));
+}
+
+int Engine::largest_batch(int samples) const {
+  check_samples(samples);
   Entered entered(*device);
   // Each row has its context, x and v. Each trajectory has a start and two histories.
   const size_t frames =

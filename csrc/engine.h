@@ -39,6 +39,7 @@ class Engine {
   StepRule step_rule(std::optional<double> tau, std::optional<int64_t> step,
                      std::optional<int64_t> ddim_steps, std::optional<bool> short_windows) const;
 
+  void check_samples(int samples) const;
   // How many trajectories fit the engine's limit and the memory at hand.
   int largest_batch(int samples) const;
 

@@ -4,18 +4,18 @@
 
 namespace dro {
 
-Rollout::Rollout(std::shared_ptr<Batch> shared, const StepRule& rule, uint64_t seed, uint64_t id)
+Rollout::Rollout(std::shared_ptr<Batch> shared, const StepRule& rule, uint64_t seed, uint64_t id,
+                 uint32_t member)
     : batch(std::move(shared)),
-      trajectory_{rule, trajectory_key(seed, id, 0)},
+      trajectory_{rule, trajectory_key(seed, id, member)},
       reports_(batch->spec.future) {
   Entered entered(*batch->engine->device);
   const Spec& spec = batch->spec;
   own_ = batch->engine->device->allocate<float>((spec.context + spec.future) * spec.frame_size());
   past_ = own_.get();
   // Every horizon that can come up, so that no later call allocates.
-  for (int n = rule.horizon; n >= (rule.short_windows ? std::min(2, rule.horizon) : rule.horizon);
-       --n)
-    batch->window_for(1, n);
+  batch->window_for(1, rule.horizon);
+  for (int n = 2; rule.short_windows && n < rule.horizon; ++n) batch->window_for(1, n);
 }
 
 void Rollout::set_context(const Frames& frames, int64_t count) {

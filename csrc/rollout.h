@@ -7,7 +7,8 @@ namespace dro {
 
 class Rollout {
  public:
-  Rollout(std::shared_ptr<Batch> batch, const StepRule& rule, uint64_t seed, uint64_t id);
+  Rollout(std::shared_ptr<Batch> batch, const StepRule& rule, uint64_t seed, uint64_t id,
+          uint32_t member = 0);
   ~Rollout() { batch->abandon(); }
 
   // Both take `count` real frames: as a fresh start, or after the last frame handed over.

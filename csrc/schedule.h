@@ -1,33 +1,47 @@
-// Runs any number of trajectories through a batch, each at its own pace.
+// Runs any number of trajectories through a batch, each at its own pace. It holds nothing of a
+// trajectory but what its slot needs, so its memory does not grow with the run.
 #pragma once
 
 #include "batch.h"
 
 namespace dro {
 
-// A host's array (trajectory, time, channel, x, y).
-struct Trajectories {
-  Frames first;
-  int64_t stride;  // in elements
-  Frames at(int64_t trajectory, int64_t time) const {
-    return skip(first, trajectory * stride + time * first.strides[0]);
-  }
+// A trajectory at a window's boundary: its first, or one that a `Delivery` described.
+struct Start {
+  Frames context;
+  Key key;
+  uint32_t done = 0;  // frames
+  float gathered = 0;
+  int horizon = 0;  // or 0 as after real frames
 };
 
-struct Job {
-  int64_t trajectories, frames;
-  StepRule rule;
-  uint64_t seed;
-  const uint64_t* ids;
-  Trajectories contexts, output;
-  FrameReport* reports;  // (trajectory, time), in host memory
-  // Told how many more frames are done, while the next window runs. It may throw to stop the job.
-  std::function<void(int64_t)> progress;
+// What one window added to one trajectory.
+struct Delivery {
+  int64_t index;  // of the trajectory, counting the starts
+  int64_t time;   // of the first frame
+  int count;
+  const float* frames;  // in the device's memory, with the window's context before them
+  const FrameReport* reports;
+  bool last, diverged;  // whether none follows, and whether that is for a frame that is not finite
+  float gathered;       // these two belong to the next window's `Start`
+  int horizon;
 };
 
-// A finished trajectory's slot is refilled at once, and the batch shrinks for the tail. One that
-// turns non-finite is NaN from there on, with a step of 0, and the others go on. Returns the number
-// of windows, summed over the trajectories.
-int64_t roll_out(Batch& batch, const Job& job);
+// Either call may throw to stop the run.
+class Job {
+ public:
+  virtual ~Job() = default;
+  // Called when a slot is free, until it gives none. The context must stay valid for the work
+  // that is then put on the batch's stream of copies.
+  virtual std::optional<Start> next() = 0;
+  // Called once a window, while the next one runs if the device allows. The frames stay valid for
+  // the work that this call puts on that stream.
+  virtual void deliver(const std::vector<Delivery>& deliveries) = 0;
+};
+
+// Takes each trajectory to `frames` frames, or to the last that is finite. A finished one's slot is
+// refilled at once, and the batch shrinks for the tail. Returns the number of windows, summed over
+// the trajectories.
+int64_t roll_out(Batch& batch, const StepRule& rule, int64_t frames, Job& job);
 
 }  // namespace dro

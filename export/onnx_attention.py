@@ -57,8 +57,8 @@ def full_attention(config: Config, half: bool) -> onnx.FunctionProto:
     g = Builder()
     a, first = Attention(g, config, half), g.attribute("first_query")
     q, k, v = a.split("qkv")
-    cos, sin = g.after("cos", first, 0), g.after("sin", first, 0)
-    q = a.rotate(g.after(q, first, 2), cos, sin, LOGIT_SCALE)
+    q, cos, sin = g.after(q, first, 2), g.after("cos", first, 0), g.after("sin", first, 0)
+    q = a.rotate(q, cos, sin, LOGIT_SCALE)
     attended = a.attend(q, a.rotate(k, "cos", "sin", 1), v)
     attributes = ["heads", "first_query", "context_tokens", "frame_tokens"]
     return a.finish(ATTENTION, attended, ["qkv", "cos", "sin"], attributes)

@@ -76,28 +76,38 @@ class Network:
         down = self.linear(g.Gelu(hidden, approximate="tanh"), f"{name}.down", half)
         return g.Add(h, g.Mul(self.widen(down), mlp_gate))
 
-    def embed(self, frames: str, first: int) -> str:
-        """The tokens of the window's frames from `first` on."""
+    def patchify(self, frames: str, count: int) -> str:
+        """`count` is the number of frames, or -1 if that is dynamic."""
         g, config, p, (nx, ny) = self.g, self.config, self.config.patch, self.config.patches
-        end = g.Add(g.Shape(frames, start=1, end=2), [first])
         if (nx * p, ny * p) != config.grid:
             frames = g.Pad(frames, [0] * 8 + [nx * p - config.grid[0], ny * p - config.grid[1]])
         cut = g.Transpose(
             g.Reshape(frames, [-1, config.channels, nx, p, ny, p]), perm=[0, 2, 4, 1, 3, 5]
         )
-        sizes = [config.frame_tokens, config.patch_size]
-        h = self.linear(g.Reshape(cut, g.Concat(g.Shape(frames, end=2), sizes, axis=0)), "embed")
-        return g.Add(
-            h, g.Unsqueeze(g.Slice(self.weight("frame_embedding"), [first], end, [0]), [1])
-        )
+        return self.like(cut, frames, count, [config.frame_tokens, config.patch_size])
 
-    def velocity(self, h: str, condition: str) -> None:
+    def like(self, tensor: str, frames: str, count: int, sizes: list[int]) -> str:
+        """Reshape to the rows and frames of `frames`, and then `sizes`."""
+        g = self.g
+        if count > 0:
+            return g.Reshape(tensor, [-1, count, *sizes])
+        return g.Reshape(tensor, g.Concat(g.Shape(frames, end=2), sizes, axis=0))
+
+    def embed(self, frames: str, first: int, count: int) -> str:
+        """The tokens of the window's frames from `first` on."""
+        g, h = self.g, self.linear(self.patchify(frames, count), "embed")
+        table = self.weight("frame_embedding")
+        if count != self.config.frames:
+            table = g.Slice(table, [first], g.Add(g.Shape(frames, start=1, end=2), [first]), [0])
+        return g.Add(h, g.Unsqueeze(table, [1]))
+
+    def velocity(self, h: str, condition: str, count: int) -> None:
         g, config, p, (nx, ny) = self.g, self.config, self.config.patch, self.config.patches
         tokens = self.linear(self.modulate(h, *self.modulation(condition, "modulation", 2)), "head")
         cut = g.Transpose(
             g.Reshape(tokens, [-1, nx, ny, config.channels, p, p]), perm=[0, 3, 1, 4, 2, 5]
         )
-        v = g.Reshape(cut, g.Concat(g.Shape("x", end=3), [nx * p, ny * p], axis=0))
+        v = self.like(cut, "x", count, [config.channels, nx * p, ny * p])
         if (nx * p, ny * p) != config.grid:
             v = g.Slice(v, [0, 0], list(config.grid), [3, 4])
         g.Add(v, g.Mul("x", self.linear(condition, "bypass")))
@@ -110,7 +120,7 @@ class Network:
         g, config = self.g, self.config
         condition = self.condition("level", [0, 1])
         rows = np.array([0] * config.context + [1] * config.future)[:, None]
-        h = self.embed(g.Concat("context", "x", axis=1), 0)
+        h = self.embed(g.Concat("context", "x", axis=1), 0, config.frames)
         for index in range(config.depth):
             name, skip = f"blocks.{index}", config.context if index == config.depth - 1 else 0
             table = g.Gather(self.linear(condition, f"{name}.modulation"), rows, axis=0)
@@ -124,17 +134,19 @@ class Network:
                 context_tokens=config.tokens,
                 frame_tokens=config.frame_tokens,
             )
-            attended = g.Reshape(attended, [0, -1, config.frame_tokens, config.width])
+            attended = g.Reshape(
+                attended, [0, config.frames - skip, config.frame_tokens, config.width]
+            )
             if skip:
                 h, rest = g.after(h, [skip], 1), [g.after(part, [skip], 0) for part in rest]
             h = self.finish_block(h, attended, rest, name)
-        self.velocity(h, g.after(condition, [1], 0))
+        self.velocity(h, g.after(condition, [1], 0), config.future)
 
     def write_encode(self, cache: list[str]) -> None:
         """From the context to each block's keys and values, which get the names in `cache`."""
         g, config, attention = self.g, self.config, Attention(self.g, self.config, self.half)
         condition = self.condition(g.constant(0.0), [1])
-        h = g.Reshape(self.embed("context", 0), [0, -1, config.width])
+        h = g.Reshape(self.embed("context", 0, config.context), [0, -1, config.width])
         tables = self.tables(slice(config.context * config.frame_tokens))
         for index in range(config.depth):
             name, cached = f"blocks.{index}", cache[2 * index : 2 * index + 2]
@@ -153,7 +165,7 @@ class Network:
     def write_denoise(self, cache: list[str]) -> None:
         g, config = self.g, self.config
         condition = self.condition("level", [1])
-        h = g.Reshape(self.embed("x", config.context), [0, -1, config.width])
+        h = g.Reshape(self.embed("x", config.context, -1), [0, -1, config.width])
         for index in range(config.depth):
             name = f"blocks.{index}"
             shift, scale, *rest = self.modulation(condition, f"{name}.modulation", 6)
@@ -166,7 +178,7 @@ class Network:
                 frame_tokens=config.frame_tokens,
             )
             h = self.finish_block(h, attended, rest, name)
-        self.velocity(h, condition)
+        self.velocity(h, condition, -1)
 
 
 def cache_names(config: Config, prefix: str = "cache") -> list[str]:

@@ -3,8 +3,9 @@
 from runtime.engine import Engine
 from runtime.errors import DeviceError, DivergedError, EngineError, InputError, RolloutError
 from runtime.readers import Trajectories, read
-from runtime.results import Result, Window
+from runtime.results import Result, Settings, Window
 from runtime.spec import Calibration, Spec, probe_input
+from runtime.stream import Piece, State
 
 __all__ = [
     "Calibration",
@@ -13,9 +14,12 @@ __all__ = [
     "Engine",
     "EngineError",
     "InputError",
+    "Piece",
     "Result",
     "RolloutError",
+    "Settings",
     "Spec",
+    "State",
     "Trajectories",
     "Window",
     "probe_input",

@@ -8,6 +8,7 @@ from runtime.backends import Backend
 DEFAULT_SAMPLES: int
 DEFAULT_DDIM_STEPS: int
 MAX_FRAMES: int
+MAX_ROWS: int
 PROBE_LEVEL: float
 
 class Allocation:
@@ -24,7 +25,7 @@ class Device:
     def __exit__(self, *exception: object) -> None: ...
 
 def has_gpu() -> bool: ...
-def open_cpu() -> Device: ...
+def open_cpu(threads: int = 1) -> Device: ...
 def open_gpu(ordinal: int, /) -> Device: ...
 
 class Array:
@@ -74,6 +75,7 @@ class Engine:
         short_windows: bool | None,
         /,
     ) -> StepRule: ...
+    def check_samples(self, samples: int, /) -> None: ...
     def largest_batch(self, samples: int, /) -> int: ...
     def denoise(self, context: np.ndarray, x: np.ndarray, level: float, /) -> np.ndarray: ...
 
@@ -93,12 +95,24 @@ class Batch:
         rule: StepRule,
         seed: int,
         ids: np.ndarray,
+        members: np.ndarray,
         progress: Callable[[int], object] | None,
         /,
     ) -> tuple[np.ndarray, int]: ...
+    def stream(
+        self,
+        frames: int,
+        rule: StepRule,
+        seed: int,
+        next: Callable[[], tuple[Any, ...] | None],
+        deliver: Callable[[list[tuple[Any, ...]]], None],
+        /,
+    ) -> int: ...
 
 class Rollout:
-    def __init__(self, batch: Batch, rule: StepRule, seed: int, id: int, /) -> None: ...
+    def __init__(
+        self, batch: Batch, rule: StepRule, seed: int, id: int, member: int, /
+    ) -> None: ...
     def set_context(self, frames: Array, first_frame: int, /) -> None: ...
     def next_window(
         self, most_frames: int, /

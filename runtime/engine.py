@@ -1,8 +1,10 @@
 """The controller: opens an engine, and drives the core's window loop."""
 
+import itertools
+import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,17 +13,20 @@ import numpy as np
 
 from runtime import _core, backends, bundled
 from runtime.errors import DeviceError, DivergedError, InputError
-from runtime.inputs import read_contexts, read_ids, whole_number
-from runtime.results import Result, Window
+from runtime.inputs import read_contexts, read_ids, read_members, whole_number
+from runtime.results import Result, Settings, Window, report_columns
 from runtime.spec import Spec
+from runtime.stream import Sink, State, Stream
 
 DEFAULT_FRAMES = 97
 GPU_ROWS = 512  # enough to fill any GPU; more would only take memory
+MAX_BATCH = _core.MAX_ROWS // 2
+REPORT_BYTES = 40  # for each frame, while they are turned into columns
 
 
-def open_device(name: str) -> _core.Device:
+def open_device(name: str, threads: int = 1) -> _core.Device:
     if name == "cpu":
-        return _core.open_cpu()
+        return _core.open_cpu(threads)
     if match := re.fullmatch(r"cuda(?::(\d{1,4}))?", name):
         return _core.open_gpu(int(match[1] or 0))
     raise DeviceError(f"the device is 'cpu' or 'cuda:N', not {name!r}")
@@ -54,7 +59,7 @@ class Engine:
             else whole_number("threads", threads, 1, 4096)
         )
         default = "cpu" if file.kind == "onnx" else "cuda:0"
-        self._device = open_device(default if device is None else str(device))
+        self._device = open_device(default if device is None else str(device), self.threads)
         self.device = f"cuda:{self._device.ordinal}" if self._device.is_gpu else "cpu"
         python_backend = backends.load(file, self._device, backend, self.threads)
         self._core = _core.Engine(file, self._device, python_backend)
@@ -76,42 +81,75 @@ class Engine:
         seed: int = 0,
         batch: int | None = None,
         ids: Any = None,
+        members: Any = None,
         progress: Callable[[int], object] | None = None,
     ) -> Result:
         """Forecast `frames` frames of each trajectory in `context`, on the host or on the GPU.
 
         `context` is (trajectory, time, channel, x, y) in physical units. `ids` name the
-        trajectories' noise, and default to their indices. `progress` is told how many more frames
-        are done. If any forecast turns non-finite, `DivergedError` is raised once all are done.
+        trajectories' noise, and default to their indices. Trajectories with one id and different
+        `members` form an ensemble. `progress` is told how many more frames are done.
+        If any forecast turns non-finite, `DivergedError` is raised once all are done.
         """
         frames = whole_number("frames", frames, 1, _core.MAX_FRAMES)
         seed = whole_number("seed", seed, 0, 2**64 - 1)
-        rule = self._step_rule(tau, step, ddim_steps, short_windows)
+        rule = self._step_rule(tau, step, samples, ddim_steps, short_windows)
         contexts = read_contexts(context, self.spec, given, self._device)
-        numbers = read_ids(ids, contexts.count)
+        names = read_ids(ids, contexts.count), read_members(members, contexts.count)
+        count = min(self._slots(batch, samples), contexts.count)
         shape = (contexts.count, frames, *self.spec.frame_shape)
+        _check_room(shape, self._device if contexts.on_gpu else _core.open_cpu())
         output = (
             _core.Array(self._device, shape) if contexts.on_gpu else np.empty(shape, np.float32)
         )
         target = output if isinstance(output, _core.Array) else _core.Array(output)
-        with self._batch(contexts.count, batch, samples, rule.ddim_steps) as core:
+        with self._batch(count, batch, samples, rule.ddim_steps) as core:
             reports, windows = core.roll_out(
-                contexts.array, contexts.first_frame, target, frames, rule, seed, numbers, progress
+                contexts.array, contexts.first_frame, target, frames, rule, seed, *names, progress
             )
-        columns = {name: reports[name].copy() for name in reports.dtype.names or ()}
-        columns["trusted"] = columns["trusted"] != 0
         result = Result(
             output,
             tau=rule.tau,
             windows=windows,
             ddim_steps=rule.ddim_steps,
-            samples=samples,
+            samples=int(samples),
             short_windows=rule.short_windows,
-            **columns,
+            **report_columns(reports),
         )
         if not result.step.all():
             raise DivergedError(_describe_divergence(result.step), result)
         return result
+
+    def stream(
+        self,
+        states: Iterable[State],
+        sink: Sink,
+        frames: int = DEFAULT_FRAMES,
+        *,
+        tau: float | None = None,
+        step: int | None = None,
+        samples: int = _core.DEFAULT_SAMPLES,
+        ddim_steps: int | None = None,
+        short_windows: bool | None = None,
+        seed: int = 0,
+        batch: int | None = None,
+    ) -> int:
+        """Take each state to `frames` frames as `rollout` does, and return the number of windows.
+
+        A state is drawn when a slot is free for it. `sink` gets each window's pieces, in order, on
+        one thread of its own while the next window runs. If it raises, so does this. A forecast
+        that turns non-finite ends with a piece that says so, and the others go on.
+        """
+        frames = whole_number("frames", frames, 1, _core.MAX_FRAMES)
+        seed = whole_number("seed", seed, 0, 2**64 - 1)
+        rule = self._step_rule(tau, step, samples, ddim_steps, short_windows)
+        states = iter(states)
+        first = list(itertools.islice(states, self._slots(batch, samples)))
+        if not first:
+            return 0
+        with self._batch(len(first), batch, samples, rule.ddim_steps) as core:
+            stream = Stream(self.spec, self._device, itertools.chain(first, states), sink)
+            return stream.run(core, frames, rule, seed)
 
     def windows(
         self,
@@ -126,19 +164,20 @@ class Engine:
         short_windows: bool | None = None,
         seed: int = 0,
         ids: Any = None,
+        members: Any = None,
     ) -> Iterator[Window]:
         """Forecast one trajectory (time, channel, x, y) as `rollout` does, a window at a time."""
         frames = whole_number("frames", frames, 1, _core.MAX_FRAMES)
         seed = whole_number("seed", seed, 0, 2**64 - 1)
-        rule = self._step_rule(tau, step, ddim_steps, short_windows)
+        rule = self._step_rule(tau, step, samples, ddim_steps, short_windows)
         contexts = read_contexts(context, self.spec, given, self._device)
         if contexts.count != 1:
             raise InputError(f"windows takes one trajectory, not {contexts.count}; pass context[0]")
-        number = int(read_ids(ids, 1)[0])
+        names = int(read_ids(ids, 1)[0]), int(read_members(members, 1)[0])
 
         def generate(left: int) -> Iterator[Window]:
             with self._batch(1, 1, samples, rule.ddim_steps) as core:
-                rollout = _core.Rollout(core, rule, seed, number)
+                rollout = _core.Rollout(core, rule, seed, *names)
                 rollout.set_context(contexts.array, contexts.first_frame)
                 while left:
                     accepted, reports, drawn, uncertainty, size = rollout.next_window(left)
@@ -146,6 +185,21 @@ class Engine:
                     yield Window(drawn, uncertainty, size, accepted, reports["trusted"] != 0)
 
         return generate(frames)
+
+    def settings(
+        self,
+        *,
+        tau: float | None = None,
+        step: int | None = None,
+        samples: int = _core.DEFAULT_SAMPLES,
+        ddim_steps: int | None = None,
+        short_windows: bool | None = None,
+    ) -> Settings:
+        """What a rollout with these keywords would use. It refuses what that would refuse."""
+        rule = self._step_rule(tau, step, samples, ddim_steps, short_windows)
+        return Settings(
+            rule.tau, rule.fixed_step or None, int(samples), rule.ddim_steps, rule.short_windows
+        )
 
     def denoise(self, context: np.ndarray, x: np.ndarray, level: float) -> np.ndarray:
         """One network call in normalised units, with the ONNX graph's inputs and output.
@@ -157,32 +211,48 @@ class Engine:
         return self._core.denoise(context, x, level)
 
     def _step_rule(
-        self, tau: float | None, step: int | None, ddim_steps: int | None, short: bool | None
+        self,
+        tau: float | None,
+        step: int | None,
+        samples: int,
+        ddim_steps: int | None,
+        short: bool | None,
     ) -> _core.StepRule:
+        self._core.check_samples(whole_number("samples", samples, 2))
         step = None if step is None else whole_number("step", step)
         ddim_steps = None if ddim_steps is None else whole_number("ddim_steps", ddim_steps)
         if short not in (None, True, False):
             raise InputError(f"short_windows must be True, False or None, not {short!r}")
         return self._core.step_rule(tau, step, ddim_steps, short)
 
+    def _slots(self, batch: int | None, samples: int) -> int:
+        """The most trajectories to run at once."""
+        if batch is not None:
+            return whole_number("batch", batch, 1, MAX_BATCH)
+        return max(GPU_ROWS // samples, 1) if self._device.is_gpu else self.threads
+
     @contextmanager
     def _batch(
         self, count: int, batch: int | None, samples: int, ddim_steps: int
     ) -> Iterator[_core.Batch]:
         """Lend buffers and graphs, and keep them for the next call with the same settings."""
-        samples = whole_number("samples", samples, 2)
-        if batch is not None:
-            wanted = whole_number("batch", batch)
-        else:
-            wanted = max(GPU_ROWS // samples, 1) if self._device.is_gpu else self.threads
-        key = (min(wanted, count), samples, ddim_steps)
+        key = (count, samples, ddim_steps)
         core = self._idle.pop(key, None)
         if core is None:
             self._idle.clear()
-            capacity = key[0] if batch else max(min(key[0], self._core.largest_batch(samples)), 1)
+            capacity = count if batch else max(min(count, self._core.largest_batch(samples)), 1)
             core = _core.Batch(self._core, capacity, samples, ddim_steps, self._capture)
         yield core
         self._idle = {key: core}
+
+
+def _check_room(shape: tuple[int, ...], device: _core.Device) -> None:
+    needed, room = 4 * math.prod(shape) + REPORT_BYTES * shape[0] * shape[1], device.free_memory()
+    if needed > room:
+        raise InputError(
+            f"{shape[0]} trajectories of {shape[1]} frames take {needed / 1e9:,.1f} GB, and there "
+            f"is memory for {room / 1e9:,.1f} GB; ask for fewer, or stream them"
+        )
 
 
 def _describe_divergence(step: np.ndarray) -> str:

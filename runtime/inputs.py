@@ -14,6 +14,7 @@ from runtime.spec import Spec
 
 CUDA_DEVICE_TYPES = (2, 13)  # DLPack's kDLCUDA and kDLCUDAManaged
 LEGACY_DEFAULT_STREAM = 1
+MAX_ID, MAX_MEMBER = 2**64 - 1, 2**32 - 1
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,20 @@ def whole_number(name: str, value: Any, low: int = 1, high: int = 2**31 - 1) -> 
 def read_ids(ids: Any, count: int) -> np.ndarray:
     if ids is None:
         return np.arange(count, dtype=np.uint64)
-    values = np.atleast_1d(np.asarray(ids, object))
+    return np.array(_one_each(ids, count, "ids", "an id", MAX_ID), np.uint64)
+
+
+def read_members(members: Any, count: int) -> np.ndarray:
+    if members is None:
+        return np.zeros(count, np.uint32)
+    return np.array(_one_each(members, count, "members", "a member", MAX_MEMBER), np.uint32)
+
+
+def _one_each(numbers: Any, count: int, plural: str, name: str, high: int) -> list[int]:
+    values = np.atleast_1d(np.asarray(numbers, object))
     if values.shape != (count,):
-        raise InputError(f"ids must hold one number for each of the {count} trajectories")
-    return np.array([whole_number("an id", value, 0, 2**64 - 1) for value in values], np.uint64)
+        raise InputError(f"{plural} must hold one number for each of the {count} trajectories")
+    return [whole_number(name, value, 0, high) for value in values]
 
 
 def read_contexts(data: Any, spec: Spec, given: int | None, device: _core.Device) -> Contexts:

@@ -7,6 +7,23 @@ import numpy as np
 
 
 @dataclass(frozen=True)
+class Settings:
+    """How an engine samples, with every default filled in. Each is a keyword of its `rollout`."""
+
+    tau: float | None  # None with fixed steps
+    step: int | None  # None with τ
+    samples: int
+    ddim_steps: int
+    short_windows: bool
+
+
+def report_columns(reports: np.ndarray) -> dict[str, np.ndarray]:
+    """The core's reports on frames, by their names in `Result`."""
+    columns = {name: reports[name].copy() for name in reports.dtype.names or ()}
+    return columns | {"trusted": columns["trusted"] != 0}
+
+
+@dataclass(frozen=True)
 class Result:
     """Predicted frames, and for each (trajectory, time) what is known of them."""
 

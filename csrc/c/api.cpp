@@ -172,7 +172,7 @@ dro_status dro_engine_open(const char* path, int32_t device, int32_t threads, dr
     const EngineFile file(required(path, "path"));
     const Loader load = file.blame([&] { return loader_for(file.kind); });
     if (device == DRO_DEFAULT_DEVICE) device = file.kind == EngineKind::onnx ? DRO_CPU : 0;
-    const auto opened = device == DRO_CPU ? open_cpu() : open_gpu(device);
+    const auto opened = device == DRO_CPU ? open_cpu(threads) : open_gpu(device);
     *engine = new dro_engine{std::make_shared<Engine>(file, opened, load(file, opened, threads))};
   });
 }

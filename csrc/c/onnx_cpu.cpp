@@ -1,84 +1,97 @@
 // dit.onnx on ONNX Runtime's CPU provider, one row to a call, as in runtime/backends/cpu.py.
 #include <algorithm>
 #include <map>
+#include <mutex>
 
 #include "../engine.h"
 #include "backends.h"
 #include "onnx_session.h"
-#include "workers.h"
 
 namespace dro {
 namespace {
 
-class CpuDenoiser final : public GraphDenoiser {
- public:
-  CpuDenoiser(const Binding& binding, std::shared_ptr<Ort::Session> session, int threads)
-      : GraphDenoiser(binding),
-        session_(std::move(session)),
-        workers_(std::min(threads, binding.max_rows), [this](int row) { run(row); }) {
-    const auto memory = Ort::MemoryInfo::CreateCpu(OrtDeviceAllocator, OrtMemTypeDefault);
-    for (int row = 0; row < binding.max_rows; ++row) {
-      rows_.push_back(wrap_tensors(memory, binding.spec, 1, addresses(row)));
-    }
-  }
+using Session = std::shared_ptr<Ort::Session>;
 
-  void prepare(int) override {}
+class CpuDenoiser final : public OnnxDenoiser {
+ public:
+  CpuDenoiser(const Binding& binding, const OnnxModel& model, Session encode, Session denoise)
+      : OnnxDenoiser(binding, model,
+                     Ort::MemoryInfo::CreateCpu(OrtDeviceAllocator, OrtMemTypeDefault)),
+        encode_(std::move(encode)),
+        denoise_(std::move(denoise)) {}
+
+  void prepare(int rows) override {
+    if (!encode_) return;
+    share(*encode_, rows / binding_.samples, [&](int first) { return encode_ports(first, 1); });
+  }
 
  private:
-  void velocity(int rows, int) override {
-    with_onnxruntime([&] { workers_.run(rows); });
+  // Each row runs on its own number of frames, whatever its neighbours'.
+  void velocity(int rows, int frames) override {
+    share(*denoise_, rows, [&](int row) {
+      const int own = binding_.causal ? binding_.horizons[row / binding_.samples] : frames;
+      return denoise_ports(row, 1, own, frames);
+    });
   }
 
-  void run(int row) {
-    Entered entered(binding_.device);
-    Ort::Value* tensors = rows_[row].data();
-    session_->Run(Ort::RunOptions(nullptr), kTensorNames, tensors, kGraphInputs,
-                  kTensorNames + kGraphInputs, tensors + kGraphInputs, 1);
+  template <class MakePorts>
+  void share(Ort::Session& session, int calls, MakePorts make_ports) {
+    with_onnxruntime([&] {
+      binding_.stream.share(calls, [&](int call) {
+        auto [names, tensors, inputs] = make_ports(call);
+        session.Run(Ort::RunOptions(nullptr), names.data(), tensors.data(), inputs, &names[inputs],
+                    &tensors[inputs], names.size() - inputs);
+      });
+    });
   }
 
-  const std::shared_ptr<Ort::Session> session_;
-  std::vector<std::vector<Ort::Value>> rows_;
-  Workers workers_;
+  const Session encode_, denoise_;
 };
 
 class OnnxCpu final : public Backend {
  public:
   OnnxCpu(const EngineFile& file, int threads)
-      : model_(file), threads_(threads), usual_(session_for(kDefaultSamples)) {
+      : model_(file),
+        threads_(threads),
+        encode_(model_.cache.empty() ? nullptr : session_for(Pass::encode, 1)),
+        usual_(session_for(Pass::denoise, kDefaultSamples)) {
     name = "ONNX Runtime fp32";
+    causal = bool(encode_);
   }
 
   std::unique_ptr<Denoiser> bind(const Binding& binding) override {
     return with_onnxruntime([&] {
       // The probe's single row is not worth a session of its own.
-      const auto session = binding.max_rows == 1 ? usual_ : session_for(binding.max_rows);
-      return std::make_unique<CpuDenoiser>(binding, session, threads_);
+      const int rows = binding.max_rows;
+      return std::make_unique<CpuDenoiser>(binding, model_, encode_,
+                                           rows == 1 ? usual_ : session_for(Pass::denoise, rows));
     });
   }
 
  private:
   // Rows run side by side, and the threads that are left form the session's pool, which serves all
   // who call it. Rollouts that leave as many share a session, and so the weights.
-  std::shared_ptr<Ort::Session> session_for(int rows) {
+  Session session_for(Pass pass, int rows) {
     const int callers = std::min(threads_, rows), pool = callers * (threads_ / callers - 1);
     const std::lock_guard lock(mutex_);
-    if (const auto session = sessions_[pool].lock()) return session;
+    if (const auto session = sessions_[{pass, pool}].lock()) return session;
     Ort::SessionOptions options;
     // A stated number of threads also turns off pinning, which fails under Slurm.
     options.SetIntraOpNumThreads(pool + 1);
     options.AddConfigEntry("session.set_denormal_as_zero", "1");
     options.AddConfigEntry("session.force_spinning_stop", "1");
-    Ort::ThrowOnError(Ort::GetApi().AddFreeDimensionOverrideByName(options, "rows", 1));
-    const auto session = std::make_shared<Ort::Session>(model_.open(options));
-    sessions_[pool] = session;
+    for (const char* axis : {"rows", "trajectories"})
+      Ort::ThrowOnError(Ort::GetApi().AddFreeDimensionOverrideByName(options, axis, 1));
+    const auto session = std::make_shared<Ort::Session>(model_.open(pass, options));
+    sessions_[{pass, pool}] = session;
     return session;
   }
 
   const OnnxModel model_;
   const int threads_;
   std::mutex mutex_;
-  std::map<int, std::weak_ptr<Ort::Session>> sessions_;  // by the size of their pool
-  const std::shared_ptr<Ort::Session> usual_;
+  std::map<std::pair<Pass, int>, std::weak_ptr<Ort::Session>> sessions_;  // and by their pool
+  const Session encode_, usual_;
 };
 
 }  // namespace

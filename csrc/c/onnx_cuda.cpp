@@ -27,35 +27,44 @@ void add_cuda_provider(Ort::SessionOptions& options, const Binding& binding) {
 }
 
 // A session is tied to one stream, so each rollout has its own, with its own copy of the weights.
-class CudaDenoiser final : public GraphDenoiser {
+class CudaDenoiser final : public OnnxDenoiser {
  public:
-  CudaDenoiser(const Binding& binding, const OnnxModel& model) : GraphDenoiser(binding) {
-    Ort::SessionOptions options;
-    options.SetIntraOpNumThreads(1);
-    add_cuda_provider(options, binding);
-    session_ = own(binding.device, new Ort::Session(model.open(options)),
-                   std::default_delete<Ort::Session>());
-    io_ = Ort::IoBinding(*session_);
-  }
+  CudaDenoiser(const Binding& binding, const OnnxModel& model)
+      : OnnxDenoiser(binding, model,
+                     {"Cuda", OrtDeviceAllocator, binding.device.ordinal, OrtMemTypeDefault}),
+        encode_(binding.causal ? open(model, Pass::encode) : nullptr),
+        denoise_(open(model, Pass::denoise)) {}
 
-  void prepare(int) override {}
+  void prepare(int rows) override {
+    if (!encode_) return;
+    settle();
+    with_onnxruntime([&] { run(*encode_, encode_ports(0, rows / binding_.samples)); });
+  }
 
  private:
-  // Binding copies an input that a CPU node reads, so it is done anew for every step.
-  void velocity(int rows, int) override {
-    with_onnxruntime([&] {
-      const Ort::MemoryInfo memory("Cuda", OrtDeviceAllocator, binding_.device.ordinal,
-                                   OrtMemTypeDefault);
-      const auto tensors = wrap_tensors(memory, binding_.spec, rows, addresses());
-      for (size_t i = 0; i < kGraphInputs; ++i) io_.BindInput(kTensorNames[i], tensors[i]);
-      io_.BindOutput(kTensorNames[kGraphInputs], tensors[kGraphInputs]);
-      session_->Run(run_options_, io_);
-    });
+  void velocity(int rows, int frames) override {
+    with_onnxruntime([&] { run(*denoise_, denoise_ports(0, rows, frames, frames)); });
   }
 
-  std::shared_ptr<Ort::Session> session_;
-  Ort::IoBinding io_{nullptr};
-  const Ort::RunOptions run_options_;
+  std::shared_ptr<Ort::Session> open(const OnnxModel& model, Pass pass) const {
+    Ort::SessionOptions options;
+    options.SetIntraOpNumThreads(1);
+    add_cuda_provider(options, binding_);
+    return own(binding_.device, new Ort::Session(model.open(pass, options)),
+               std::default_delete<Ort::Session>());
+  }
+
+  // Binding copies an input that a CPU node reads, so it is done anew for every step.
+  static void run(Ort::Session& session, const Ports& ports) {
+    Ort::IoBinding io(session);
+    for (size_t i = 0; i < ports.names.size(); ++i) {
+      i < ports.inputs ? io.BindInput(ports.names[i], ports.tensors[i])
+                       : io.BindOutput(ports.names[i], ports.tensors[i]);
+    }
+    session.Run(Ort::RunOptions(), io);
+  }
+
+  const std::shared_ptr<Ort::Session> encode_, denoise_;
 };
 
 class OnnxCuda final : public Backend {
@@ -72,6 +81,8 @@ class OnnxCuda final : public Backend {
     const Json* stated = file.metadata.find("row_bytes");
     row_bytes = stated ? stated->integer(0, int64_t(1) << 40)
                        : 1024 * file.spec.future * file.spec.frame_size();
+    for (const CacheTensor& tensor : model_.cache) row_bytes += tensor.size * sizeof(float);
+    causal = !model_.cache.empty();
   }
 
   std::unique_ptr<Denoiser> bind(const Binding& binding) override {

@@ -3,6 +3,7 @@
 
 #include <onnxruntime_cxx_api.h>
 
+#include "../onnx_passes.h"
 #include "graph.h"
 
 namespace dro {
@@ -17,19 +18,46 @@ auto with_onnxruntime(Call call) {
   }
 }
 
+enum class Pass { encode, denoise };
+
 // A graph from which sessions are made, and which must outlive them. They log and report nothing.
 class OnnxModel {
  public:
   explicit OnnxModel(const EngineFile& file);
-  Ort::Session open(Ort::SessionOptions& options) const;
+  Ort::Session open(Pass pass, Ort::SessionOptions& options) const;
+
+  const std::vector<CacheTensor> cache;  // empty if the graph has no encode pass
 
  private:
   const Ort::Env environment_;
-  const std::string data_;
+  const std::string encode_, denoise_;
 };
 
-// The graph's tensors for so many rows, over memory that is not theirs.
-std::vector<Ort::Value> wrap_tensors(const Ort::MemoryInfo& memory, const Spec& spec, int rows,
-                                     const std::array<float*, kGraphTensors>& addresses);
+// The tensors of one call, over memory that is not theirs. The inputs come first.
+struct Ports {
+  std::vector<const char*> names;
+  std::vector<Ort::Value> tensors;
+  size_t inputs = 0;
+};
+
+class OnnxDenoiser : public VelocityDenoiser {
+ protected:
+  OnnxDenoiser(const Binding& binding, const OnnxModel& model, Ort::MemoryInfo memory);
+
+  // For `count` trajectories from `first` on.
+  Ports encode_ports(int first, int count) const;
+  // For the first `frames` of `count` rows from `first` on, where each row of x has `stride`
+  // frames.
+  Ports denoise_ports(int first, int count, int frames, int stride) const;
+
+ private:
+  void add(Ports& ports, const char* name, const float* data, const Shape& shape) const;
+  void add_context(Ports& ports, int first, int count) const;
+  void add_cache(Ports& ports, int first, int count) const;
+
+  const OnnxModel& model_;
+  const Ort::MemoryInfo memory_;
+  std::vector<Buffer<float>> cache_;
+};
 
 }  // namespace dro

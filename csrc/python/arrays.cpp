@@ -112,4 +112,16 @@ Trajectories Array::trajectories(const Engine& engine, int64_t count, int64_t fi
           strides[0]};
 }
 
+// Arrays from DLPack are asked to be ready on the legacy default stream.
+void follow_producer(Batch& batch, const Array& array) {
+  if (array.gpu < 0) return;
+  Entered entered(*batch.engine->device);
+  batch.copies().follow(reinterpret_cast<void*>(1));
+}
+
+std::vector<py::ssize_t> frames_shape(const Spec& spec, std::vector<py::ssize_t> leading) {
+  leading.insert(leading.end(), {py::ssize_t(spec.channels.size()), spec.nx, spec.ny});
+  return leading;
+}
+
 }  // namespace dro

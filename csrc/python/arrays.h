@@ -10,6 +10,15 @@
 
 namespace dro {
 
+// A host's array (trajectory, time, channel, x, y).
+struct Trajectories {
+  Frames first;
+  int64_t stride;  // in elements
+  Frames at(int64_t trajectory, int64_t time) const {
+    return skip(first, trajectory * stride + time * first.strides[0]);
+  }
+};
+
 // A float or double array of any strides, which keeps its memory alive.
 struct Array {
   explicit Array(pybind11::array array);
@@ -30,5 +39,12 @@ struct Array {
   bool is_double = false;
   int gpu = -1;
 };
+
+// Orders the batch's copies after the work that made the array.
+void follow_producer(Batch& batch, const Array& array);
+
+// The leading axes, and then (channel, x, y).
+std::vector<pybind11::ssize_t> frames_shape(const Spec& spec,
+                                            std::vector<pybind11::ssize_t> leading);
 
 }  // namespace dro

@@ -3,8 +3,8 @@
 
 #include "../onnx_passes.h"
 #include "../rollout.h"
-#include "arrays.h"
 #include "backend.h"
+#include "jobs.h"
 
 namespace py = pybind11;
 using namespace dro;
@@ -12,7 +12,7 @@ using namespace py::literals;
 
 namespace {
 
-using Floats = py::array_t<float, py::array::c_style>;
+using Floats = Dense<float>;
 using Reports = py::array_t<FrameReport>;
 using Unlocked = py::call_guard<py::gil_scoped_release>;
 
@@ -29,18 +29,6 @@ void translate(std::exception_ptr thrown) {
     const py::object text = py::bytes(error.what()).attr("decode")("utf-8", "replace");
     py::set_error(py::module_::import("runtime.errors").attr(kTypes[int(error.fault)]), text);
   }
-}
-
-// Arrays from DLPack are asked to be ready on the legacy default stream.
-void follow_producer(Batch& batch, const Array& array) {
-  if (array.gpu < 0) return;
-  Entered entered(*batch.engine->device);
-  batch.copies().follow(reinterpret_cast<void*>(1));
-}
-
-std::vector<py::ssize_t> frames_shape(const Spec& spec, std::vector<py::ssize_t> leading) {
-  leading.insert(leading.end(), {py::ssize_t(spec.channels.size()), spec.nx, spec.ny});
-  return leading;
 }
 
 void bind_devices(py::module_& m) {
@@ -70,7 +58,7 @@ void bind_devices(py::module_& m) {
            })
       .def("__exit__", [](Device& d, const py::args&) { d.leave(); });
   m.def("has_gpu", has_gpu);
-  m.def("open_cpu", open_cpu);
+  m.def("open_cpu", open_cpu, "threads"_a = 1);
   m.def("open_gpu", open_gpu, Unlocked());
 
   py::class_<Array>(m, "Array")
@@ -160,41 +148,13 @@ void bind_engines(py::module_& m) {
       }))
       .def_property_readonly("backend", [](const Engine& e) { return e.backend->name; })
       .def("step_rule", &Engine::step_rule)
+      .def("check_samples", &Engine::check_samples)
       .def("largest_batch", &Engine::largest_batch)
       .def("denoise", denoise);
 
   m.def("probe_input", [](size_t size) { return Floats(size, probe_input(size).data()); });
   m.def("probe_index", probe_index);
   m.attr("PROBE_LEVEL") = kProbeLevel;
-}
-
-py::tuple run_job(Batch& batch, const Array& input, int64_t first_frame, const Array& output,
-                  int64_t frames, const StepRule& rule, uint64_t seed,
-                  const py::array_t<uint64_t, py::array::c_style>& ids,
-                  const py::object& progress) {
-  const int64_t count = ids.size();
-  Reports reports({count, frames});
-  const auto tell = [&](int64_t done) {
-    py::gil_scoped_acquire lock;
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-    if (done && !progress.is_none()) progress(done);
-  };
-  const Job job{count,
-                frames,
-                rule,
-                seed,
-                ids.data(),
-                input.trajectories(*batch.engine, count, first_frame, batch.spec.context),
-                output.trajectories(*batch.engine, count, 0, frames),
-                reports.mutable_data(),
-                tell};
-  follow_producer(batch, input);
-  int64_t windows;
-  {
-    py::gil_scoped_release unlocked;
-    windows = roll_out(batch, job);
-  }
-  return py::make_tuple(reports, windows);
 }
 
 py::tuple next_window(Rollout& rollout, int64_t most) {
@@ -221,9 +181,10 @@ void bind_rollouts(py::module_& m) {
   PYBIND11_NUMPY_DTYPE(FrameReport, uncertainty, gathered, error_estimate, step, trusted);
   py::class_<Batch, std::shared_ptr<Batch>>(m, "Batch")
       .def(py::init<std::shared_ptr<Engine>, int, int, int, bool>())
-      .def("roll_out", run_job);
+      .def("roll_out", roll_out_arrays)
+      .def("stream", roll_out_stream);
   py::class_<Rollout>(m, "Rollout")
-      .def(py::init<std::shared_ptr<Batch>, StepRule, uint64_t, uint64_t>())
+      .def(py::init<std::shared_ptr<Batch>, StepRule, uint64_t, uint64_t, uint32_t>())
       .def("set_context",
            [](Rollout& rollout, const Array& input, int64_t first_frame) {
              Batch& batch = *rollout.batch;
@@ -235,6 +196,7 @@ void bind_rollouts(py::module_& m) {
       .def("next_window", next_window);
   m.attr("DEFAULT_SAMPLES") = kDefaultSamples;
   m.attr("DEFAULT_DDIM_STEPS") = kDefaultDdimSteps;
+  m.attr("MAX_ROWS") = kMaxRows;
   m.attr("MAX_FRAMES") = kMaxFrames;
 }
 

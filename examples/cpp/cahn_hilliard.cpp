@@ -160,7 +160,7 @@ void compare(const Options& options) {
     std::printf(
         "\nNo hybrid: the engine is not calibrated for %d DDIM steps, so it trusts no frame.\n"
         "Run python -m export.calibrate on its checkpoint, and export it again.\n",
-        options.ddim_steps);
+        options.ddim_steps ? options.ddim_steps : engine.info().ddim_steps);
     return;
   }
   std::string makers;

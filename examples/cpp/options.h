@@ -10,14 +10,14 @@ constexpr char kUsage[] = R"(usage: cahn_hilliard ENGINE [options]
   --frames N      how many to predict; default: 94
   --given N       how many the solver makes first; default: 7, or C if that is more
   --seed N        of the mixture and of the surrogate's noise; default: 0
-  --ddim-steps S  default: 10
+  --ddim-steps S  default: the engine's
   --threads N     for the surrogate on a CPU; default: 1, as the solver has
   --gpu N         a CUDA ordinal; default: the CPU for dit.onnx, and otherwise GPU 0
   --output DIR    write the mixture and each run's frames there, as raw float64 (time, x, y))";
 
 struct Options {
   std::string engine, output;
-  int frames = 94, given = 7, seed = 0, ddim_steps = 10, threads = 1, device = DRO_DEFAULT_DEVICE;
+  int frames = 94, given = 7, seed = 0, ddim_steps = 0, threads = 1, device = DRO_DEFAULT_DEVICE;
 };
 
 inline Options parse_options(int argc, char** argv) {

@@ -1,6 +1,7 @@
 // Threads that share out numbered tasks with the caller, and sleep in between.
 #pragma once
 
+#include <algorithm>
 #include <condition_variable>
 #include <exception>
 #include <functional>
@@ -13,21 +14,16 @@ namespace dro {
 
 class Workers {
  public:
-  // `count` includes the thread that calls `run`.
-  Workers(int count, std::function<void(int)> task) : task_(std::move(task)) {
-    try {
-      for (int i = 1; i < count; ++i) threads_.emplace_back([this] { serve(); });
-    } catch (...) {
-      stop();
-      throw;
-    }
-  }
-
+  // `most` includes the thread that calls `run`. The others start when they are first needed.
+  explicit Workers(int most) : most_(most) {}
   ~Workers() { stop(); }
 
   // Runs tasks 0 to count - 1. If any throws, so does this, once all have ended.
-  void run(int count) {
+  void run(int count, const std::function<void(int)>& task) {
+    while (int(threads_.size()) + 1 < std::min(most_, count))
+      threads_.emplace_back([this] { serve(); });
     std::unique_lock lock(mutex_);
+    task_ = &task;
     unstarted_ = unfinished_ = count;
     posted_.notify_all();
     work(lock);
@@ -50,7 +46,7 @@ class Workers {
       std::exception_ptr failure;
       lock.unlock();
       try {
-        task_(index);
+        (*task_)(index);
       } catch (...) {
         failure = std::current_exception();
       }
@@ -69,7 +65,8 @@ class Workers {
     for (std::thread& thread : threads_) thread.join();
   }
 
-  const std::function<void(int)> task_;
+  const int most_;
+  const std::function<void(int)>* task_ = nullptr;
   std::mutex mutex_;
   std::condition_variable posted_, finished_;
   int unstarted_ = 0, unfinished_ = 0;
