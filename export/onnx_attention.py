@@ -75,7 +75,7 @@ def future_attention(config: Config, half: bool) -> onnx.FunctionProto:
     a, size = Attention(g, config, half), config.frame_tokens
     past = config.context * size
     rows, tokens = g.Shape("qkv", end=1), g.Shape("qkv", start=1, end=2)
-    samples = g.Div(rows, g.Shape("keys", end=1))
+    samples = g.Div(rows, g.Max(g.Shape("keys", end=1), [1]))
 
     def extend(cached: str, own: str) -> str:
         shared = g.Expand(g.Unsqueeze(cached, [1]), g.Concat([1], samples, [1, 1, 1], axis=0))

@@ -91,7 +91,7 @@ class Network:
         g = self.g
         if count > 0:
             return g.Reshape(tensor, [-1, count, *sizes])
-        return g.Reshape(tensor, g.Concat(g.Shape(frames, end=2), sizes, axis=0))
+        return g.Reshape(tensor, g.Concat(g.Shape(frames, end=2), sizes, axis=0), allowzero=1)
 
     def embed(self, frames: str, first: int, count: int) -> str:
         """The tokens of the window's frames from `first` on."""
@@ -100,6 +100,13 @@ class Network:
         if count != self.config.frames:
             table = g.Slice(table, [first], g.Add(g.Shape(frames, start=1, end=2), [first]), [0])
         return g.Add(h, g.Unsqueeze(table, [1]))
+
+    def embed_flat(self, frames: str, first: int, count: int) -> str:
+        """As (rows, token, width). The tokens are counted, since there may be no rows."""
+        g = self.g
+        tokens = g.Mul(g.Shape(frames, start=1, end=2), [self.config.frame_tokens])
+        shape = g.Concat([0], tokens, [self.config.width], axis=0)
+        return g.Reshape(self.embed(frames, first, count), shape)
 
     def velocity(self, h: str, condition: str, count: int) -> None:
         g, config, p, (nx, ny) = self.g, self.config, self.config.patch, self.config.patches
@@ -146,7 +153,7 @@ class Network:
         """From the context to each block's keys and values, which get the names in `cache`."""
         g, config, attention = self.g, self.config, Attention(self.g, self.config, self.half)
         condition = self.condition(g.constant(0.0), [1])
-        h = g.Reshape(self.embed("context", 0, config.context), [0, -1, config.width])
+        h = self.embed_flat("context", 0, config.context)
         tables = self.tables(slice(config.context * config.frame_tokens))
         for index in range(config.depth):
             name, cached = f"blocks.{index}", cache[2 * index : 2 * index + 2]
@@ -165,7 +172,7 @@ class Network:
     def write_denoise(self, cache: list[str]) -> None:
         g, config = self.g, self.config
         condition = self.condition("level", [1])
-        h = g.Reshape(self.embed("x", config.context, -1), [0, -1, config.width])
+        h = self.embed_flat("x", config.context, -1)
         for index in range(config.depth):
             name = f"blocks.{index}"
             shift, scale, *rest = self.modulation(condition, f"{name}.modulation", 6)
@@ -189,7 +196,8 @@ def build_graph(model: DiT, half: bool, apart: bool = False) -> onnx.ModelProto:
     """With `half`, the blocks' products and the cache are in fp16. All else stays in fp32.
 
     With `apart`, a causal graph's two passes are not joined: the first ends in outputs `cache.*`,
-    and the second starts from inputs `past.*`, whose first axis is `pasts`.
+    and the second starts from inputs `past.*`, whose first axis is `pasts`. Either pass's inputs
+    may be empty along their first axis, which leaves it out.
     """
     config, network = model.config, Network(model, half)
 

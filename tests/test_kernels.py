@@ -9,16 +9,17 @@ import pytest
 import torch
 
 from export.kernels import interpret, tiles
-from export.kernels.attention import plugin_kernel
 from export.kernels.compiler import compile_kernel
 from export.kernels.driver import Driver
 from export.kernels.engine import network_of, variants_for
 from export.kernels.fragments import to_fragments
+from export.kernels.plugins import cached_kernel, full_kernel
 from export.kernels.runner import Runner
 from export.kernels.shape import Shape
 from export.kernels.tiles import Tiles
 from export.kernels.trial import gpu_arch
 from runtime.errors import EngineError
+from tests import attention_cases
 from tests.models import SMALL, random_checkpoint
 from training.model import LOGIT_SCALE, Config, rotate
 
@@ -99,19 +100,21 @@ def sample(device, model, context, x, updates):
     return runner.x.cpu()
 
 
-def attend(device, qkv, cos, sin, heads, first_query, context_tokens, frame_tokens):
-    rows, tokens, head_size = len(qkv), len(cos), 2 * cos.shape[1]
-    sizes = tokens, heads, head_size, first_query, context_tokens, frame_tokens
-    kernel, blocks = plugin_kernel(*sizes)
+def launch_plugin(device, kernel, inputs, scalars, queries):
+    """With TensorRT's grid and order of arguments."""
+    sizes, rows = kernel.constants, len(inputs[0])
     entry, launcher, scratch = dataclasses.asdict(kernel), interpret.launch, []
     if device == "cuda":
         code = compile_kernel(kernel, gpu_arch())
         entry |= dict(cubin="", symbol=code.symbol, threads=code.threads, shared=code.shared)
-        launcher, scratch = Driver({"": code.cubin}), [0] * (len(code.parameters) - 4)
-    out = torch.full((rows, tokens - first_query, heads * head_size), math.nan).half()
-    arrays = [array.contiguous().to(device) for array in (qkv, cos, sin, out)]
-    launcher(entry, (blocks, rows), [array.data_ptr() for array in arrays] + scratch, False)
-    return arrays[-1].cpu()
+        launcher = Driver({"": code.cubin})
+        scratch = [0] * (len(code.parameters) - len(kernel.types))
+    out = torch.full((rows, queries, sizes["HEADS"] * sizes["HEAD_SIZE"]), math.nan).half()
+    *inputs, out = (array.contiguous().to(device) for array in (*inputs, out))
+    grid = sizes["HEADS"] * math.ceil(queries / sizes["TILE"]), max(rows, 1)
+    values = [*(array.data_ptr() for array in inputs), *scalars, out.data_ptr(), *scratch]
+    launcher(entry, grid, values, False)
+    return out.cpu()
 
 
 def case(fields, rows=2, samples=1):
@@ -274,23 +277,16 @@ def test_kernels_with_different_tiles_work_together(run):
     assert error(v, exact(model, context, x)[0]) < TOLERANCE
 
 
-@pytest.mark.parametrize(
-    ("tokens", "head_size", "first_query", "context_tokens", "frame_tokens"),
-    [(128, 64, 0, 128, 64), (150, 24, 45, 150, 15), (210, 32, 0, 70, 35), (96, 128, 32, 32, 16)],
-)
-def test_plugin_attention(run, tokens, head_size, first_query, context_tokens, frame_tokens):
-    generator = torch.Generator().manual_seed(2)
-    # The squares of these overflow fp16.
-    qkv = (1000 * torch.randn(2, tokens, 3, 2, head_size, generator=generator)).half()
-    angles = 7 * torch.rand(tokens, head_size // 2, generator=generator)
-    cos, sin = angles.cos(), angles.sin()
-    q, k, v = qkv.double().permute(2, 0, 3, 1, 4)
-    logits = LOGIT_SCALE * rotate(q, cos, sin) @ rotate(k, cos, sin).mT
-    token = torch.arange(tokens)
-    seen = (token < context_tokens) | (token // frame_tokens <= token[:, None] // frame_tokens)
-    expected = (logits.masked_fill(~seen, -math.inf).softmax(-1) @ v).transpose(1, 2).flatten(2)
-    out = run(attend, qkv, cos, sin, 2, first_query, context_tokens, frame_tokens)
-    assert error(out, expected[:, first_query:]) < TOLERANCE
+@pytest.mark.parametrize("name", attention_cases.CASES)
+def test_plugin_attention(run, name):
+    case = attention_cases.CASES[name]()
+    out = run(launch_plugin, case.kernel, case.inputs, case.scalars, case.queries)
+    assert error(out, case.attend(torch.float64)) < TOLERANCE
+
+
+def test_the_plugin_touches_nothing_in_the_pass_that_is_left_out(run):
+    nothing = [torch.empty(0)] * 5  # whose addresses are null
+    assert run(launch_plugin, cached_kernel(64, 2, 32, 16), nothing, (0, 16, 0), 16).numel() == 0
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -299,7 +295,8 @@ def test_extreme_logits_need_no_running_maximum(run, sign):
     qkv = torch.randn(1, 192, 3, 4, 32, generator=generator).half()
     direction = qkv[0, 0, 0].clone()
     qkv[:, :, 0], qkv[:, :, 1] = direction, sign * direction
-    out = run(attend, qkv, torch.ones(192, 16), torch.zeros(192, 16), 4, 0, 192, 192)
+    inputs = qkv, torch.ones(192, 16), torch.zeros(192, 16)
+    out = run(launch_plugin, full_kernel(192, 4, 32, 0), inputs, (), 192)
     mean = qkv[:, :, 2].double().flatten(2).mean(1, keepdim=True).expand_as(out)
     # exp(-11) is a subnormal of 280 units in fp16, so rounding it costs up to 1 / 560.
     assert error(out, mean) < (TOLERANCE if sign > 0 else 1 / 560 + 2**-11)

@@ -1,7 +1,7 @@
 """The TensorRT denoiser, driven by the real core on the CPU, over a stand-in for the library.
 
-No runtime can be created without a driver. The stand-in runs the PyTorch model, holds its callers
-to TensorRT's documented rules, and has no member that the real bindings lack.
+No runtime can be created without a driver. The stand-in runs the PyTorch model or the ONNX graph,
+holds its callers to TensorRT's documented rules, and has no member that the real bindings lack.
 """
 
 import ctypes
@@ -15,13 +15,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from export import parity
+from export import metadata, onnx_engine, parity
 from export.plan import builder, trial
 from export.plan.choice import gpu_arch
 from runtime import Engine, EngineError, _core
 from runtime.backends import tensorrt
 from runtime.backends.tensorrt import FULL, RTX, TensorRT
-from tests.models import random_context
+from tests.models import SMALL, random_checkpoint, random_context
 
 real = pytest.importorskip("tensorrt_rtx")
 ROW_BYTES, MAX_ROWS = 1000, 8
@@ -53,7 +53,11 @@ class Runtime(Fake):
 
 
 class ICudaEngine(Fake):
-    num_io_tensors, device_memory_size_v2 = 4, ROW_BYTES * MAX_ROWS
+    device_memory_size_v2 = ROW_BYTES * MAX_ROWS
+
+    @property
+    def num_io_tensors(self):
+        return len(self._world.shapes)
 
     def get_tensor_name(self, index):
         return list(self._world.shapes)[index]
@@ -62,7 +66,7 @@ class ICudaEngine(Fake):
         return real.Dims(self._world.shapes[name])
 
     def get_tensor_dtype(self, name):
-        return real.float32
+        return real.float16 if "." in name else real.float32
 
     def create_runtime_config(self):
         assert self._world.library == RTX
@@ -98,9 +102,18 @@ class IExecutionContext(Fake):
     def __init__(self, world):
         super().__init__(world)
         self._shapes, self._addresses, self._used = {}, {}, False
+        self._profile = 0
+
+    def set_optimization_profile_async(self, profile, stream):
+        assert not self._shapes, "the profile comes before the shapes"
+        self._profile = profile
+        return self._unless_failing("set_optimization_profile_async", True)
 
     def set_input_shape(self, name, shape):
         assert not self._used, "a graph may have captured this context"
+        if self._world.bounds and name != "level":
+            least, _, most = self._world.bounds[self._profile][name]
+            assert (np.array(least) <= shape).all() and (np.array(most) >= shape).all()
         self._shapes[name] = shape
         return self._unless_failing("set_input_shape", True)
 
@@ -119,15 +132,23 @@ class IExecutionContext(Fake):
     def execute_async_v3(self, stream):
         self._used = True
         self._world.runs.append((id(self), self._shapes["x"][0], stream, *self._scratch))
-        if self._world.model:
+        assert len(set(self._addresses.values())) == len(self._world.shapes)
+        if self._world.session:
+            outputs = [name for name in self._addresses if name not in self._shapes]
+            results = self._world.session.run(outputs, {n: self._array(n) for n in self._shapes})
+            for name, result in zip(outputs, results, strict=True):
+                ctypes.memmove(self._addresses[name], result.ctypes.data, result.nbytes)
+            self._world.passes.append((len(self._array("context")), *self._shapes["x"][:2]))
+        elif self._world.model:
             context, x, level, v = map(self._array, ("context", "x", "level", "v"))
             v[:] = parity.predict(self._world.model, context, x, level.item())
         return self._unless_failing("execute_async_v3", True)
 
     def _array(self, name):
         shape = self._shapes["x" if name == "v" else name]
-        floats = (ctypes.c_float * math.prod(shape)).from_address(self._addresses[name])
-        return np.ctypeslib.as_array(floats).reshape(shape)
+        kind = np.dtype(np.float16 if "." in name else np.float32)
+        memory = ctypes.c_char * (kind.itemsize * math.prod(shape))
+        return np.frombuffer(memory.from_address(self._addresses[name]), kind).reshape(shape)
 
 
 class Allocation(Fake):
@@ -157,6 +178,7 @@ class Device:
 def world(request, small, monkeypatch, tmp_path):
     """A machine with one library, a plan that it built, and a record of what was done with it."""
     world = SimpleNamespace(library=request.param, model=None, failing=None, diagnostics=0)
+    world.checkpoint, world.session, world.bounds, world.passes = small, None, None, []
     world.entered, world.events, world.runs, world.allocated = 0, [], [], []
     world.scratch_for = lambda rows: ROW_BYTES * rows
     x = (-1, 3, 2, 12, 20)
@@ -169,7 +191,9 @@ def world(request, small, monkeypatch, tmp_path):
     def write(**changes):
         built = {"library": world.library, "version": "9.9", "arch": "sm_89", "attention": "Triton"}
         path = tmp_path / "dit.plan"
-        path.write_bytes(b"ftrt" + builder.network_name(small, MAX_ROWS, built | changes) + b"\0")
+        path.write_bytes(
+            b"ftrt" + builder.network_name(world.checkpoint, MAX_ROWS, built | changes) + b"\0"
+        )
         return path
 
     module = SimpleNamespace(**vars(real) | {"Runtime": runtime, "__version__": "9.9"})
@@ -184,7 +208,8 @@ def world(request, small, monkeypatch, tmp_path):
 
 
 def binding(max_rows=6, stream=77):
-    return SimpleNamespace(context=256, x=512, level=768, v=1024, stream=stream, max_rows=max_rows)
+    addresses = {"context": 256, "x": 512, "level": 768, "v": 1024}
+    return SimpleNamespace(**addresses, stream=stream, max_rows=max_rows, samples=2)
 
 
 def run(denoiser, *row_counts):
@@ -225,6 +250,64 @@ def test_the_core_rolls_out_and_the_trial_passes(world, small, small_onnx, monke
     small.save(tmp_path / "model.safetensors")
     match, seconds = trial.try_plan(str(tmp_path / "model.safetensors"), str(path), 5)
     assert "relative error" in match and seconds > 0 and world.runs[-1][1] == 5
+
+
+@pytest.fixture
+def causal(world):
+    """The plan is that of a causal model, with the graph and the profiles of a real build."""
+    world.checkpoint = random_checkpoint(**SMALL | {"mask": "causal"})
+    graph = builder.plain_graph(world.checkpoint.model)
+    world.session = trial.open_session(graph)
+    world.bounds = builder.profiles(world.checkpoint.spec, builder.cache_of(graph), MAX_ROWS)
+    world.shapes = {
+        each.name: tuple(axis.dim_value or -1 for axis in each.type.tensor_type.shape.dim)
+        for each in (*graph.graph.input, *graph.graph.output)
+    }
+    return world
+
+
+def test_a_causal_plan_encodes_each_context_once_a_window(causal, tmp_path):
+    engine = Engine(causal.write(arch=tensorrt.arch_of(_core.open_cpu())), "cpu", backend=TensorRT)
+    context = random_context(engine.spec, trajectories=3)
+    settings = {"frames": 4, "step": 2, "ddim_steps": 2, "batch": 2}
+    causal.passes.clear()
+    frames = engine.rollout(context, **settings).frames
+    # Contexts, rows and frames.
+    pair, single = [(2, 0, 1), (0, 4, 2), (0, 4, 2)], [(1, 0, 1), (0, 2, 2), (0, 2, 2)]
+    assert causal.passes[-12:] == 2 * pair + 2 * single
+
+    (tmp_path / "dit.onnx").write_bytes(onnx_engine.build(causal.checkpoint))
+    plain = Engine(tmp_path / "dit.onnx", backend="onnxruntime", threads=1)
+    assert parity.relative_error(frames, plain.rollout(context, **settings).frames) < 2e-3
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"cache.1.keys": (-1, 2, 31, 32)},
+        {"cache.1.keys": (-1, 2, -1, 32), "past.1.keys": (-1, 2, -1, 32)},
+        {"cache.2.keys": (-1, 2, 30, 32)},
+    ],
+)
+def test_a_cache_that_does_not_fit_is_refused(causal, changes):
+    assert causal.load().row_bytes == ROW_BYTES + 4 * 2 * 30 * 32
+    causal.shapes |= changes
+    with pytest.raises(EngineError, match="the plan's tensors are"):
+        causal.load()
+
+
+def test_a_causal_plan_of_format_1_takes_whole_windows(world):
+    world.checkpoint = random_checkpoint(**SMALL | {"mask": "causal"})
+    world.model = world.checkpoint.model
+    built = {"library": world.library, "version": "9.9", "attention": "Triton"}
+    built["arch"] = tensorrt.arch_of(_core.open_cpu())
+    stored = json.loads(metadata.describe(world.checkpoint, max_rows=MAX_ROWS, tensorrt=built))
+    del stored["causal"]
+    text = json.dumps(stored | {"diffusion_rollout": 1}, separators=(",", ":"))
+    path = world.write()
+    path.write_bytes(b"ftrt" + metadata.seal(text.encode()) + b"\0")
+    engine = Engine(path, "cpu", backend=TensorRT)
+    assert engine.rollout(random_context(engine.spec), 1, step=1, ddim_steps=1).step.all()
 
 
 def test_each_row_count_keeps_its_context_and_all_share_scratch(world):

@@ -11,12 +11,13 @@ import pytest
 
 from export import models, parity, plan
 from export.plan import builder, choice, isolated
-from runtime import DeviceError, Engine, EngineError, InputError, _core
+from runtime import Calibration, DeviceError, Engine, EngineError, InputError, _core
 from runtime.backends.tensorrt import FULL, RTX, installed
-from tests.models import SMALL, random_checkpoint, random_context
+from tests.models import CAUSAL_SHAPES, SMALL, random_checkpoint, random_context
 from training.model import Config
 
 needs_rtx = pytest.mark.skipif(not installed(RTX), reason="needs tensorrt-rtx")
+GPU_SHAPES = {"full": {}, "ragged causal": {"grid": (37, 50), "mask": "causal"}, **CAUSAL_SHAPES}
 
 
 @pytest.fixture
@@ -49,6 +50,7 @@ def test_rtx_builds_a_plan(mask, arch, machine, tmp_path):
     assert (stored["tensorrt"]["library"], stored["tensorrt"]["arch"]) == (RTX, arch)
     assert "has not been run, since this GPU is sm_90" in note and "relative error" in note
     assert ("sm_86" in note) == (arch is None)
+    assert stored["causal"] == (b"past.1.values" in data) == (mask == "causal")
 
 
 @needs_rtx
@@ -83,6 +85,24 @@ def test_refusals(libraries, gpu, settings, error, message, small, machine):
     machine(*libraries, gpu=gpu)
     with pytest.raises(error, match=message):
         plan.build(small, *settings)
+
+
+def test_a_well_described_model_fits_the_name():
+    """Four channels and ten calibrations, with every number at its longest."""
+    long, checkpoint = -1.2345678901234567e-05, random_checkpoint(**SMALL | {"channels": 4})
+    spec = dataclasses.replace(
+        checkpoint.spec,
+        channels=tuple(f"{name:_<24}" for name in "abcd"),
+        **dict.fromkeys(("mean", "std", "minimum", "maximum"), (long,) * 4),
+        calibrations=tuple(Calibration(steps, *[long] * 4) for steps in range(1, 11)),
+        system="anisotropic-diffusion",
+        time_step=long,
+        time_units="seconds since 1970-01-01 00:00:00",
+        spacing=(long, long),
+    )
+    built = {"library": RTX, "version": "11.10.10.1000", "arch": "sm_120", "attention": "built-in"}
+    name = builder.network_name(dataclasses.replace(checkpoint, spec=spec), 256, built)
+    assert 2500 < len(name) <= builder.NAME_LIMIT
 
 
 def test_metadata_must_fit_the_name(small):
@@ -188,17 +208,23 @@ def test_an_rtx_plan_must_pass_on_a_gpu_that_it_suits(small, machine, children):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not (installed(FULL) or installed(RTX)), reason="needs TensorRT")
-@pytest.mark.parametrize("mask", ["full", "causal"])
-def test_the_plan_matches_pytorch(mask, tmp_path):
+@pytest.mark.parametrize("name", GPU_SHAPES)
+def test_the_plan_matches_pytorch(name, tmp_path):
     if not installed(FULL) and choice.gpu_arch() not in choice.RTX_DEFAULT_ARCHS:
         pytest.skip("TensorRT-RTX does not support this GPU")
-    checkpoint, path = random_checkpoint(mask=mask, depth=2), tmp_path / "dit.plan"
+    checkpoint, path = random_checkpoint(**GPU_SHAPES[name] | {"depth": 2}), tmp_path / "dit.plan"
     data, note = plan.build(checkpoint, None, max_rows=16)
     assert "With " not in note  # which starts the account of a candidate that failed
     path.write_bytes(data)
     engine = Engine(path)
     for rows in (1, 3, 16):
         parity.check(checkpoint.model, engine.denoise, half=True, rows=rows)
+    spec, rng = engine.spec, np.random.default_rng(0)
+    context = rng.standard_normal((2, spec.context, *spec.frame_shape), np.float32)
+    for frames in range(1, spec.future + 1) if spec.causal else ():
+        x = rng.standard_normal((6, frames, *spec.frame_shape), np.float32)
+        exact = parity.predict(checkpoint.model, context, x, 0.5)
+        assert parity.relative_error(engine.denoise(context, x, 0.5), exact) < 5e-3
 
     # Five trajectories in batches of three replay the graphs of two sizes, twice over.
     context = random_context(checkpoint.spec, trajectories=5)

@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <cstring>
 #include <map>
+#include <tuple>
 
 #include "backends.h"
 #include "graph.h"
@@ -65,48 +66,101 @@ void check_origin(const Json& built, const Device& gpu) {
   }
 }
 
-// The core sizes its buffers from the metadata, and TensorRT would write past them.
-void check_tensors(const nvinfer1::ICudaEngine& engine, const Spec& spec) {
-  const auto shapes = graph_shapes(spec, -1);
-  bool same = engine.getNbIOTensors() == kGraphTensors;
-  for (size_t i = 0; same && i < kGraphTensors; ++i) {
-    const nvinfer1::Dims found = engine.getTensorShape(kTensorNames[i]);  // -1 axes if absent
-    same = found.nbDims == int(shapes[i].size()) &&
-           std::equal(shapes[i].begin(), shapes[i].end(), found.d) &&
-           engine.getTensorDataType(kTensorNames[i]) == nvinfer1::DataType::kFLOAT;
-  }
-  *logged = '\0';
-  if (!same) {
-    fail(Fault::engine, "its tensors are not the float32 ones that its metadata describes; ",
-         kRebuild);
-  }
+// A causal plan has a profile for each pass, in which the other pass's tensors are empty. The first
+// writes the cache, and the second reads it.
+enum Pass { kWhole = -1, kEncode, kDenoise };
+constexpr std::string_view kCache = "cache.", kPast = "past.";
+constexpr size_t kAlignment = 256;  // of every tensor's address
+
+struct Cached {
+  std::string output, input;
+  Shape shape;   // with -1 trajectories
+  size_t bytes;  // for each trajectory
+};
+
+bool has_tensor(const nvinfer1::ICudaEngine& engine, const char* name, const Shape& shape,
+                nvinfer1::DataType type) {
+  const nvinfer1::Dims found = engine.getTensorShape(name);  // -1 axes if absent
+  return found.nbDims == int(shape.size()) && std::equal(shape.begin(), shape.end(), found.d) &&
+         engine.getTensorDataType(name) == type;
 }
 
-// A captured graph is valid only while its execution context stays as it was, so each number of
-// rows has a context of its own. One graph runs at a time, so they all share their scratch memory.
+// Returns the cache. The core sizes its buffers from the metadata, and TensorRT would write past
+// them, so all else must agree with that.
+std::vector<Cached> read_tensors(const nvinfer1::ICudaEngine& engine, const Spec& spec) {
+  using nvinfer1::DataType;
+  std::vector<Cached> cache;
+  bool same = true;
+  for (int i = 0; spec.causal && i < engine.getNbIOTensors(); ++i) {
+    const std::string name = engine.getIOTensorName(i);
+    if (name.rfind(kPast, 0) != 0) continue;
+    const nvinfer1::Dims found = engine.getTensorShape(name.c_str());
+    Cached& held = cache.emplace_back(
+        Cached{std::string(kCache) + name.substr(kPast.size()), name, Shape{-1}, 2});
+    for (int axis = 1; axis < found.nbDims; ++axis) {
+      same = same && found.d[axis] > 0;
+      held.shape.push_back(found.d[axis]);
+      held.bytes *= found.d[axis];
+    }
+    for (const std::string& each : {held.input, held.output})
+      same = same && has_tensor(engine, each.c_str(), held.shape, DataType::kHALF);
+  }
+  same = same && spec.causal != cache.empty() &&
+         size_t(engine.getNbIOTensors()) == kGraphTensors + 2 * cache.size();
+  // Where F is 1, TensorRT may call a causal plan's frames fixed.
+  const auto whole = graph_shapes(spec, -1);
+  auto leading = whole;
+  if (spec.causal) leading[1][1] = leading[3][1] = -1;  // x and v
+  for (size_t i = 0; same && i < kGraphTensors; ++i) {
+    same = has_tensor(engine, kTensorNames[i], leading[i], DataType::kFLOAT) ||
+           has_tensor(engine, kTensorNames[i], whole[i], DataType::kFLOAT);
+  }
+  *logged = '\0';
+  if (!same) fail(Fault::engine, "its tensors are not those of its metadata; ", kRebuild);
+  return cache;
+}
+
+// A captured graph is valid only while its execution context stays as it was, so each set of sizes
+// has a context of its own. One runs at a time, so they all share their scratch memory. The first
+// call with a set of sizes allocates, and so must come before the capture.
 class PlanDenoiser final : public GraphDenoiser {
  public:
-  PlanDenoiser(const Binding& binding, nvinfer1::ICudaEngine& engine)
-      : GraphDenoiser(binding), engine_(engine) {
-    prepare(binding.max_rows);  // the largest first, so that its scratch memory serves the rest
+  PlanDenoiser(const Binding& binding, nvinfer1::ICudaEngine& engine,
+               const std::vector<Cached>& cache)
+      : GraphDenoiser(binding),
+        engine_(engine),
+        cache_(cache),
+        step_(binding.causal ? kDenoise : kWhole) {
+    const size_t trajectories = binding.max_rows / binding.samples;
+    for (const Cached& held : cache)
+      cached_.push_back(binding.device.allocate<char>(kAlignment + trajectories * held.bytes));
+    // The largest first, so that its scratch memory serves the rest.
+    context_for(step_, binding.max_rows, binding.spec.future);
   }
 
-  // The first call for a number of rows allocates, and so must come before the capture.
   void prepare(int rows) override {
-    if (contexts_.count(rows)) return;
+    if (binding_.causal) run(kEncode, rows, 1);
+  }
+
+ private:
+  void velocity(int rows, int frames) override { run(step_, rows, frames); }
+
+  cudaStream_t stream() const { return static_cast<cudaStream_t>(binding_.stream.handle()); }
+
+  void run(Pass pass, int rows, int frames) {
+    check(context_for(pass, rows, frames).enqueueV3(stream()), "run the network");
+  }
+
+  nvinfer1::IExecutionContext& context_for(Pass pass, int rows, int frames) {
+    auto& kept = contexts_[{pass, rows, frames}];
+    if (kept) return *kept;
     const auto context = adopt(
         binding_.device,
         engine_.createExecutionContext(nvinfer1::ExecutionContextAllocationStrategy::kUSER_MANAGED),
         "create an execution context");
-    const auto shapes = graph_shapes(binding_.spec, rows);
-    for (size_t i = 0; i < kGraphInputs; ++i) {
-      nvinfer1::Dims shape{int32_t(shapes[i].size()), {}};
-      std::copy(shapes[i].begin(), shapes[i].end(), shape.d);
-      check(context->setInputShape(kTensorNames[i], shape), "set an input's shape");
-    }
-    for (size_t i = 0; i < kGraphTensors; ++i) {
-      check(context->setTensorAddress(kTensorNames[i], addresses()[i]), "set a tensor's address");
-    }
+    if (pass != kWhole)
+      check(context->setOptimizationProfileAsync(pass, stream()), "choose a profile");
+    set_tensors(*context, pass, rows, frames);
     // Zero means that TensorRT could not work it out. The bound for all shapes is always enough.
     int64_t needed = context->updateDeviceMemorySizeForShapes();
     if (needed == 0) needed = engine_.getDeviceMemorySizeV2();
@@ -115,19 +169,46 @@ class PlanDenoiser final : public GraphDenoiser {
       scratch_bytes_ = needed;
     }
     context->setDeviceMemoryV2(scratch_.back().get(), scratch_bytes_);
-    contexts_[rows] = context;
+    return *(kept = context);
   }
 
- private:
-  void velocity(int rows, int) override {
-    const auto stream = static_cast<cudaStream_t>(binding_.stream.handle());
-    check(contexts_.at(rows)->enqueueV3(stream), "run the network");
+  void set_tensors(nvinfer1::IExecutionContext& context, Pass pass, int rows, int frames) {
+    const auto set_shape = [&](const char* name, const Shape& sizes) {
+      nvinfer1::Dims shape{int32_t(sizes.size()), {}};
+      std::copy(sizes.begin(), sizes.end(), shape.d);
+      check(context.setInputShape(name, shape), "set an input's shape");
+    };
+    const auto set_address = [&](const char* name, void* address) {
+      check(context.setTensorAddress(name, address), "set a tensor's address");
+    };
+    const bool encode = pass == kEncode;
+    const int trajectories = rows / binding_.samples;
+    auto shapes = graph_shapes(binding_.spec, rows);
+    if (pass != kWhole) {
+      shapes[0][0] = encode ? trajectories : 0;  // context
+      shapes[1][0] = encode ? 0 : rows;          // x
+      shapes[1][1] = frames;
+    }
+    for (size_t i = 0; i < kGraphInputs; ++i) set_shape(kTensorNames[i], shapes[i]);
+    for (size_t i = 0; i < kGraphTensors; ++i) set_address(kTensorNames[i], addresses()[i]);
+    for (size_t i = 0; i < cache_.size(); ++i) {
+      Shape shape = cache_[i].shape;
+      shape[0] = encode ? 0 : trajectories;
+      set_shape(cache_[i].input.c_str(), shape);
+      // An empty tensor needs an address of its own too.
+      set_address(cache_[i].output.c_str(), cached_[i].get() + (encode ? kAlignment : 0));
+      set_address(cache_[i].input.c_str(), cached_[i].get() + (encode ? 0 : kAlignment));
+    }
   }
 
   nvinfer1::ICudaEngine& engine_;
+  const std::vector<Cached>& cache_;
+  const Pass step_;
+  std::vector<Buffer<char>> cached_;
   std::vector<Buffer<char>> scratch_;  // the last is the largest
   int64_t scratch_bytes_ = 0;
-  std::map<int, std::shared_ptr<nvinfer1::IExecutionContext>> contexts_;  // by their rows
+  // By their pass, rows and frames.
+  std::map<std::tuple<Pass, int, int>, std::shared_ptr<nvinfer1::IExecutionContext>> contexts_;
 };
 
 class Plan final : public Backend {
@@ -140,23 +221,27 @@ class Plan final : public Backend {
     check_origin(*built, gpu);
     name = "TensorRT " + library_version() + ", " + (*built)["attention"].string() + " attention";
     capturable = needs_warm_up = true;
+    causal = file.spec.causal;
 
     // TensorRT keeps the first logger that it is given, and may use it as the process ends.
     static Logger& logger = *new Logger;
     runtime_ = adopt(gpu, nvinfer1::createInferRuntime(logger), "create a runtime");
     engine_ = adopt(gpu, runtime_->deserializeCudaEngine(file.data.data(), file.data.size()),
                     "load the plan, which may be damaged or too large for this GPU");
-    check_tensors(*engine_, file.spec);
+    cache_ = read_tensors(*engine_, file.spec);
     row_bytes = (engine_->getDeviceMemorySizeV2() + file.spec.max_rows - 1) / file.spec.max_rows;
+    // A trajectory of a rollout has two rows or more.
+    for (const Cached& held : cache_) row_bytes += held.bytes / 2;
   }
 
   std::unique_ptr<Denoiser> bind(const Binding& binding) override {
-    return std::make_unique<PlanDenoiser>(binding, *engine_);
+    return std::make_unique<PlanDenoiser>(binding, *engine_, cache_);
   }
 
  private:
   std::shared_ptr<nvinfer1::IRuntime> runtime_;
   std::shared_ptr<nvinfer1::ICudaEngine> engine_;
+  std::vector<Cached> cache_;
 };
 
 }  // namespace

@@ -8,7 +8,6 @@ HEAD_SIZE). A block takes TILE queries of one head: the grid is (tiles * HEADS, 
 import triton
 import triton.language as tl
 
-from export.kernels.compiler import Kernel
 from export.kernels.fragments import load_operand
 from export.kernels.primitives import (
     QUERY_LENGTH,
@@ -21,38 +20,6 @@ from export.kernels.primitives import (
 )
 
 _padded = triton.constexpr_function(padded)
-
-
-def plugin_kernel(
-    tokens: int,
-    heads: int,
-    head_size: int,
-    first_query: int,
-    context_tokens: int,
-    frame_tokens: int,
-) -> tuple[Kernel, int]:
-    """The kernel for an fp16 RotaryAttention node, and its blocks for each row.
-
-    It keeps within the 48 KiB of shared memory that TensorRT grants a plugin.
-    """
-    # Every block rotates all the keys anew, so wide query tiles pay.
-    tile, key_tile = 128, 64 if head_size <= 64 else 32
-    constants = {
-        "TOKENS": tokens,
-        "HEADS": heads,
-        "HEAD_SIZE": head_size,
-        "FIRST_QUERY": first_query,
-        "CONTEXT_TOKENS": context_tokens,
-        "FRAME_TOKENS": frame_tokens,
-        "TILE": tile,
-        "KEY_TILE": key_tile,
-        "ROTATE": True,
-        "PARK": False,
-        "OVERLAP": False,
-    }
-    types = ("*fp16", "*fp32", "*fp32", "*fp16")
-    kernel = Kernel("attention.attention", types, constants, warps=tile // 16, stages=1)
-    return kernel, heads * triton.cdiv(tokens - first_query, tile)
 
 
 @triton.jit
@@ -75,15 +42,15 @@ def attention(
 ) -> None:
     WIDTH: tl.constexpr = HEADS * HEAD_SIZE
     QUERIES: tl.constexpr = TOKENS - FIRST_QUERY
-    head, tile = _head_and_tile((QUERIES + TILE - 1) // TILE)
+    head, tile = head_and_tile((QUERIES + TILE - 1) // TILE)
     start = FIRST_QUERY + tile * TILE
     row = tl.program_id(1).to(tl.int64)
     qkv += row * (TOKENS * 3 * WIDTH) + head * HEAD_SIZE
     out += row * (QUERIES * WIDTH) + head * HEAD_SIZE
 
     wait_for_inputs(OVERLAP)
-    q = _load_queries(qkv, cos, sin, start, TOKENS, WIDTH, HEAD_SIZE, TILE, ROTATE, PARK)
-    attended = _attend(
+    q = load_queries(qkv, cos, sin, start, TOKENS, WIDTH, HEAD_SIZE, TILE, ROTATE, PARK)
+    weighted, total = attend(
         q,
         qkv,
         None,
@@ -99,7 +66,7 @@ def attention(
         ROTATE,
         CONTEXT_TOKENS < TOKENS,
     )
-    _store(out, attended, tile * TILE, QUERIES, WIDTH, HEAD_SIZE)
+    store_attended(out, weighted, total, tile * TILE, QUERIES, WIDTH, HEAD_SIZE)
 
 
 @triton.jit
@@ -121,7 +88,7 @@ def cached_attention(
 ) -> None:
     """The causal attention of the first `frames` future frames. Later ones may hold anything."""
     WIDTH: tl.constexpr = HEADS * HEAD_SIZE
-    head, tile = _head_and_tile(tl.num_programs(0) // HEADS)
+    head, tile = head_and_tile(tl.num_programs(0) // HEADS)
     row = tl.program_id(1).to(tl.int64)
     trajectory = (tl.program_id(1) // samples).to(tl.int64)
     qkv += row * (TOKENS * 3 * WIDTH) + head * HEAD_SIZE
@@ -129,8 +96,8 @@ def cached_attention(
     out += row * (TOKENS * WIDTH) + head * HEAD_SIZE
 
     wait_for_inputs(OVERLAP)
-    q = _load_queries(qkv, None, None, tile * TILE, TOKENS, WIDTH, HEAD_SIZE, TILE, False, PARK)
-    attended = _attend(
+    q = load_queries(qkv, None, None, tile * TILE, TOKENS, WIDTH, HEAD_SIZE, TILE, False, PARK)
+    weighted, total = attend(
         q,
         qkv - CONTEXT_TOKENS * 3 * WIDTH,
         cache,
@@ -146,17 +113,17 @@ def cached_attention(
         False,
         True,
     )
-    _store(out, attended, tile * TILE, TOKENS, WIDTH, HEAD_SIZE)
+    store_attended(out, weighted, total, tile * TILE, TOKENS, WIDTH, HEAD_SIZE)
 
 
 @triton.jit
-def _head_and_tile(tiles: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def head_and_tile(tiles: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Neighbouring blocks share their keys. Late queries see the most keys, so they start first."""
     return tl.program_id(0) // tiles, tiles - 1 - tl.program_id(0) % tiles
 
 
 @triton.jit
-def _load_queries(
+def load_queries(
     qkv: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
@@ -177,7 +144,7 @@ def _load_queries(
 
 
 @triton.jit
-def _attend(
+def attend(
     q: tl.tensor,  # of the tokens from `start` on
     qkv: tl.tensor,
     cache: tl.tensor,  # where the first CONTEXT_TOKENS tokens lie instead, or None
@@ -192,7 +159,8 @@ def _attend(
     KEY_TILE: tl.constexpr,
     ROTATE: tl.constexpr,
     CAUSAL: tl.constexpr,
-) -> tl.tensor:
+) -> tuple[tl.tensor, tl.tensor]:
+    """The softmax's numerator times v, and its denominator in 8 parts."""
     TILE: tl.constexpr = q.shape[0]
     weighted = tl.zeros(q.shape, tl.float32)
     total = tl.zeros((TILE, 8), tl.float32)  # folding p to 8 columns stays within a thread
@@ -225,18 +193,20 @@ def _attend(
             total += fold(p, 8)
             v = _load_columns(source + 2 * WIDTH, places, 3 * WIDTH, HEAD_SIZE, q.shape[1])
             weighted = tl.dot(p.to(tl.float16), v.to(tl.float16), weighted)
-    return weighted * (1 / row_sums(total))
+    return weighted, total
 
 
 @triton.jit
-def _store(
+def store_attended(
     out: tl.tensor,
-    attended: tl.tensor,
+    weighted: tl.tensor,
+    total: tl.tensor,
     start: tl.tensor,
     queries: tl.tensor,
     WIDTH: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
 ) -> None:
+    attended = weighted * (1 / row_sums(total))
     places = start + tl.arange(0, attended.shape[0])[:, None]
     dims = tl.arange(0, attended.shape[1])[None, :]
     tl.store(out + places * WIDTH + dims, attended, (places < queries) & (dims < HEAD_SIZE))

@@ -7,9 +7,18 @@ import onnx.inliner
 
 from export import metadata
 from export.onnx_graph import build_graph
-from runtime.backends.graph import input_shapes
-from runtime.backends.tensorrt import RTX, Library, open_library
+from runtime.backends.tensorrt import (
+    DENOISE,
+    ENCODE,
+    PAST,
+    RTX,
+    Library,
+    Shapes,
+    open_library,
+    profile_shapes,
+)
 from runtime.errors import EngineError
+from runtime.spec import Spec
 from training.checkpoint import Checkpoint
 from training.model import Config, DiT
 
@@ -32,7 +41,32 @@ def row_limit(config: Config, plugin: bool) -> int:
 def plain_graph(model: DiT) -> onnx.ModelProto:
     """Standard operators alone. TensorRT finds the attention among them and fuses it."""
     # TensorRT's parser reads functions too, but their nodes' names then clash with the graph's.
-    return onnx.inliner.inline_local_functions(build_graph(model, half=True))
+    return onnx.inliner.inline_local_functions(build_graph(model, half=True, apart=True))
+
+
+def cache_of(graph: onnx.ModelProto) -> Shapes:
+    """One trajectory's shape of each cached tensor, by its name after the prefix."""
+    return {
+        each.name.removeprefix(PAST): tuple(
+            d.dim_value for d in each.type.tensor_type.shape.dim[1:]
+        )
+        for each in graph.graph.input
+        if each.name.startswith(PAST)
+    }
+
+
+def profiles(spec: Spec, cache: Shapes, max_rows: int) -> list[dict[str, list[tuple[int, ...]]]]:
+    """For each of a plan's profiles, every dynamic input's least, usual and largest shape."""
+    usual = min(TUNED_ROWS, max_rows) // 2
+    # Trajectories, rows and frames.
+    sizes = [(1, 1, 1), (usual, 2 * usual, spec.future), (max_rows, max_rows, spec.future)]
+    found = []
+    for index in (ENCODE, DENOISE) if cache else (None,):
+        bounds = [profile_shapes(spec, cache, index, *each) for each in sizes]
+        found.append(
+            {name: [each[name] for each in bounds] for name in bounds[0] if name != "level"}
+        )
+    return found
 
 
 def network_name(checkpoint: Checkpoint, max_rows: int, built: dict[str, Any]) -> bytes:
@@ -74,11 +108,11 @@ def write_plan(
     config.max_aux_streams = 0  # the network is one chain, and each context would own the streams
     if name == RTX:
         _configure_rtx(library, config, arch)
-    profile = check(builder.create_optimization_profile(), "create a profile")
-    bounds = [input_shapes(checkpoint.spec, n) for n in (1, min(TUNED_ROWS, max_rows), max_rows)]
-    for tensor in ("context", "x"):
-        profile.set_shape(tensor, *(shapes[tensor] for shapes in bounds))
-    check(config.add_optimization_profile(profile) >= 0, f"plan for 1 to {max_rows} rows")
+    for bounds in profiles(checkpoint.spec, cache_of(graph), max_rows):
+        profile = check(builder.create_optimization_profile(), "create a profile")
+        for tensor, shapes in bounds.items():
+            profile.set_shape(tensor, *shapes)
+        check(config.add_optimization_profile(profile) >= 0, f"plan for 1 to {max_rows} rows")
 
     flags = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
     network = check(builder.create_network(flags), "create a network")

@@ -2,52 +2,62 @@
 
 import onnx
 
+from export.kernels.compiler import Kernel
+from export.kernels.plugins import cached_kernel, full_kernel
 from export.onnx_attention import ATTENTION, DOMAIN
 from export.onnx_graph import build_graph
-from export.plan.ptx import Attention, Launch, compile_attention
+from export.plan.ptx import Launch, compile_plugin
 from training.model import Config, DiT
 
 
-def substitute(graph: onnx.ModelProto, config: Config) -> dict[str, Attention]:
+def substitute(graph: onnx.ModelProto, config: Config) -> dict[str, Kernel]:
     """Make each attention node a plugin node, and return the plugins that the graph then needs.
 
     A kernel is compiled for fixed sizes, so each set of sizes is a plugin with no attributes.
     """
-    names: dict[Attention, str] = {}
+    kernels, heads = {}, (config.heads, config.head_size)
     for node in graph.graph.node:
-        if node.op_type != ATTENTION:
+        if node.domain != DOMAIN:
             continue
         sizes = {attribute.name: attribute.i for attribute in node.attribute}
-        attention = Attention(tokens=config.tokens, head_size=config.head_size, **sizes)
-        node.op_type = names.setdefault(attention, f"{ATTENTION}{len(names)}")
+        if node.op_type == ATTENTION:
+            node.op_type += f"From{sizes['first_query']}"
+            kernels[node.op_type] = full_kernel(config.tokens, *heads, sizes["first_query"])
+        else:
+            past = config.context * config.frame_tokens
+            kernels[node.op_type] = cached_kernel(past, *heads, sizes.get("frame_tokens", 0))
         del node.attribute[:]
         node.attribute.append(onnx.helper.make_attribute("plugin_namespace", DOMAIN))
         node.attribute.append(onnx.helper.make_attribute("aot", 1))
     del graph.functions[:]  # so that the parser has nothing to fall back on in silence
-    return {name: attention for attention, name in names.items()}
+    return kernels
 
 
 def plugin_graph(model: DiT, arch: str) -> onnx.ModelProto:
     """The graph with plugins compiled for `arch`. They can be registered once in a process."""
-    graph = build_graph(model, half=True)
-    for name, attention in substitute(graph, model.config).items():
-        register(name, attention, compile_attention(attention, arch))
+    graph = build_graph(model, half=True, apart=True)
+    register = _register_cached if model.config.mask == "causal" else _register_full
+    for name, kernel in substitute(graph, model.config).items():
+        register(f"{DOMAIN}::{name}", kernel.constants, compile_plugin(kernel, name, arch))
     return graph
 
 
-def register(name: str, attention: Attention, launch: Launch) -> None:
+# TensorRT reads the signatures below: their names and annotations are part of the plugin.
+
+
+def _register_full(name: str, sizes: dict[str, int], launch: Launch) -> None:
     import tensorrt.plugin as trtp
 
-    # TensorRT reads these two signatures: their names and annotations are part of the plugin.
-    @trtp.register(f"{DOMAIN}::{name}")
+    queries = sizes["TOKENS"] - sizes["FIRST_QUERY"]
+
+    @trtp.register(name)
     def describe(
         qkv: trtp.TensorDesc, cos: trtp.TensorDesc, sin: trtp.TensorDesc
     ) -> trtp.TensorDesc:
-        queries = attention.tokens - attention.first_query
-        shape = (qkv.shape_expr[0], queries, attention.heads * attention.head_size)
+        shape = (qkv.shape_expr[0], queries, sizes["HEADS"] * sizes["HEAD_SIZE"])
         return trtp.from_shape_expr(shape, qkv.dtype)
 
-    @trtp.aot_impl(f"{DOMAIN}::{name}")
+    @trtp.aot_impl(name)
     def implement(
         qkv: trtp.TensorDesc,
         cos: trtp.TensorDesc,
@@ -56,9 +66,46 @@ def register(name: str, attention: Attention, launch: Launch) -> None:
         tactic: int,
     ) -> tuple[str, str, trtp.KernelLaunchParams, trtp.SymExprs]:
         parameters = trtp.KernelLaunchParams(
-            grid_x=launch.blocks,
+            grid_x=-(-queries // sizes["TILE"]) * sizes["HEADS"],
             grid_y=qkv.shape_expr[0],
             block_x=launch.threads,
             shared_mem=launch.shared,
         )
         return launch.symbol, launch.ptx, parameters, trtp.SymIntExprs(0)
+
+
+def _register_cached(name: str, sizes: dict[str, int], launch: Launch) -> None:
+    import tensorrt.plugin as trtp
+
+    @trtp.register(name)
+    def describe(
+        qkv: trtp.TensorDesc,
+        cos: trtp.TensorDesc,
+        sin: trtp.TensorDesc,
+        keys: trtp.TensorDesc,
+        values: trtp.TensorDesc,
+    ) -> trtp.TensorDesc:
+        shape = (qkv.shape_expr[0], qkv.shape_expr[1], sizes["HEADS"] * sizes["HEAD_SIZE"])
+        return trtp.from_shape_expr(shape, qkv.dtype)
+
+    @trtp.aot_impl(name)
+    def implement(
+        qkv: trtp.TensorDesc,
+        cos: trtp.TensorDesc,
+        sin: trtp.TensorDesc,
+        keys: trtp.TensorDesc,
+        values: trtp.TensorDesc,
+        outputs: tuple[trtp.TensorDesc],
+        tactic: int,
+    ) -> tuple[str, str, trtp.KernelLaunchParams, trtp.SymExprs]:
+        rows, tokens = qkv.shape_expr[0], qkv.shape_expr[1]
+        parameters = trtp.KernelLaunchParams(
+            grid_x=trtp.cdiv(tokens, sizes["TILE"]) * sizes["HEADS"],
+            grid_y=trtp.max(rows, 1),
+            block_x=launch.threads,
+            shared_mem=launch.shared,
+        )
+        scalars = trtp.SymIntExprs(3)
+        for index, size in enumerate((rows, tokens, keys.shape_expr[0])):
+            scalars[index] = trtp.SymInt32(size)
+        return launch.symbol, launch.ptx, parameters, scalars

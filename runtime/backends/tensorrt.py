@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import json
 import logging
+import math
 import weakref
 from collections import deque
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -24,6 +25,13 @@ FULL, RTX = "tensorrt", "tensorrt_rtx"
 TITLES = {FULL: "TensorRT", RTX: "TensorRT-RTX"}
 INSTALL = {FULL: "pip install '.[tensorrt]'", RTX: "pip install tensorrt-rtx"}
 REBUILD = "Build it here with: python -m export MODEL --output dit.plan"
+
+# A causal plan has a profile for each pass. The first writes the cache, and the second reads it.
+ENCODE, DENOISE = 0, 1
+CACHE, PAST = "cache.", "past."
+ALIGNMENT = 256  # of every tensor's address
+
+Shapes = dict[str, tuple[int, ...]]
 
 
 class Library:
@@ -83,6 +91,21 @@ def arch_of(device: _core.Device) -> str:
     return f"sm_{major}{minor}"
 
 
+def profile_shapes(
+    spec: Spec, cache: Shapes, profile: int | None, trajectories: int, rows: int, frames: int
+) -> Shapes:
+    """The inputs of a causal plan's pass, or with None of another plan. Empty ones do no work."""
+    if profile is None:
+        return graph.input_shapes(spec, rows)
+    shapes = graph.input_shapes(spec, rows, frames, trajectories)
+    if profile == ENCODE:
+        shapes["x"] = (0, 1, *spec.frame_shape)
+    else:
+        shapes["context"] = (0, *shapes["context"][1:])
+    pasts = 0 if profile == ENCODE else trajectories
+    return shapes | {PAST + name: (pasts, *shape) for name, shape in cache.items()}
+
+
 class TensorRT:
     """A loaded plan."""
 
@@ -97,6 +120,7 @@ class TensorRT:
         except (KeyError, TypeError, ValueError) as error:
             raise EngineError(f"the plan does not say what built it. {REBUILD}") from error
         self.device, self.spec = device, Spec.from_dict(stored)
+        self.causal = self.spec.causal
         self.library = library = _library_for(name, version)
         if name == RTX:
             _check_length(file.data)
@@ -114,11 +138,14 @@ class TensorRT:
                 self._owned["runtime"].deserialize_cuda_engine(file.data),
                 "load the plan, which may be damaged or too large for this GPU",
             )
-            self._check_tensors()
+            self.cache = self._read_tensors()
             allocation = library.trt.ExecutionContextAllocationStrategy.USER_MANAGED
             self._owned["options"] = self._configure_rtx(allocation) if name == RTX else allocation
             self.scratch_limit: int = self._owned["engine"].device_memory_size_v2  # bytes
-        self.row_bytes = -(-self.scratch_limit // max_rows)
+        # Each trajectory has two rows or more, and a cached value two bytes.
+        self.row_bytes = -(-self.scratch_limit // max_rows) + sum(
+            map(math.prod, self.cache.values())
+        )
 
     def bind(self, io: _core.Binding) -> Denoiser:
         return Denoiser(self, io)
@@ -140,16 +167,25 @@ class TensorRT:
             raise _wrong_gpu(arch or "the GPUs that TensorRT-RTX supports", self.device)
         self.library.check(False, f"accept the plan ({', '.join(causes) or 'invalid'})")
 
-    def _check_tensors(self) -> None:
-        """The core sized its buffers from the metadata, and TensorRT would write past them."""
-        engine, float32 = self._owned["engine"], self.library.trt.float32
-        shapes = graph.shapes(self.spec, -1)
+    def _read_tensors(self) -> Shapes:
+        """The cache's shapes for a trajectory. TensorRT would write past wrongly sized buffers."""
+        engine, trt = self._owned["engine"], self.library.trt
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         found = {name: tuple(engine.get_tensor_shape(name)) for name in names}
-        if found != shapes or any(engine.get_tensor_dtype(name) != float32 for name in names):
-            raise EngineError(
-                f"the plan's tensors are {found}, not float32 tensors {shapes}. {REBUILD}"
-            )
+        types = {name: engine.get_tensor_dtype(name) for name in names}
+        cache = {
+            name.removeprefix(PAST): shape[1:]
+            for name, shape in found.items()
+            if self.causal and name.startswith(PAST) and min(shape[1:], default=0) > 0
+        }
+        held = {role + name: (-1, *cache[name]) for name in cache for role in (CACHE, PAST)}
+        # Where F is 1, TensorRT may call a causal plan's frames fixed.
+        lengths = (-1, self.spec.future) if self.causal else (self.spec.future,)
+        allowed = [graph.shapes(self.spec, -1, frames) | held for frames in lengths]
+        typed = all(types[name] == (trt.float16 if name in held else trt.float32) for name in names)
+        if found not in allowed or not typed or self.causal != bool(cache):
+            raise EngineError(f"the plan's tensors are not those of its metadata. {REBUILD}")
+        return cache
 
     def _configure_rtx(self, allocation: Any) -> Any:
         trt, check = self.library.trt, self.library.check
@@ -174,27 +210,54 @@ class TensorRT:
 class Denoiser:
     """A plan bound to one rollout's buffers.
 
-    A captured graph is valid only while its execution context stays as it was, so each number of
-    rows has a context of its own. One graph runs at a time, so they all share their scratch memory.
+    A captured graph is valid only while its execution context stays as it was, so each set of sizes
+    has a context of its own. One runs at a time, so they all share their scratch memory. The first
+    call with a set of sizes allocates, and so must come before the capture.
     """
 
     def __init__(self, plan: TensorRT, io: _core.Binding) -> None:
-        self._plan, self._stream = plan, io.stream
+        self._plan, self._stream, self._samples = plan, io.stream, io.samples
         self._addresses = {"context": io.context, "x": io.x, "level": io.level, "v": io.v}
+        most = io.max_rows // io.samples
+        self._cache = {
+            name: plan.device.allocate(ALIGNMENT + 2 * most * math.prod(shape))
+            for name, shape in plan.cache.items()
+        }
         self._scratch: dict[int, Any] = {}  # allocations, by their size in bytes
-        self._contexts: dict[int, Any] = {}  # by their number of rows
-        weakref.finalize(self, _release, plan.device, self._contexts, self._scratch, {0: plan})
-        self.prepare(io.max_rows)  # the largest first, so that its scratch memory serves the rest
+        self._contexts: dict[tuple[int | None, int, int], Any] = {}  # by profile, rows and frames
+        owned = (self._contexts, self._scratch, self._cache, {0: plan})
+        weakref.finalize(self, _release, plan.device, *owned)
+        self._profile = DENOISE if plan.causal else None
+        # The largest first, so that its scratch memory serves the rest.
+        self._context(self._profile, io.max_rows, plan.spec.future)
 
     def prepare(self, rows: int) -> None:
-        """The first call for a number of rows allocates, and so must come before the capture."""
-        if rows in self._contexts:
-            return
+        if self._plan.causal:
+            self._run(ENCODE, rows, 0)
+
+    def velocity(self, rows: int, frames: int | None = None) -> None:
+        self._run(self._profile, rows, frames or self._plan.spec.future)
+
+    def _run(self, profile: int | None, rows: int, frames: int) -> None:
+        enqueued = self._context(profile, rows, frames).execute_async_v3(self._stream)
+        self._plan.library.check(enqueued, f"run the network on {rows} rows")
+
+    def _context(self, profile: int | None, rows: int, frames: int) -> Any:
+        if (profile, rows, frames) in self._contexts:
+            return self._contexts[profile, rows, frames]
         plan, check = self._plan, self._plan.library.check
         context = plan.new_context()
-        for name, shape in graph.input_shapes(plan.spec, rows).items():
+        if profile is not None:
+            check(context.set_optimization_profile_async(profile, self._stream), "choose a profile")
+        shapes = profile_shapes(plan.spec, plan.cache, profile, rows // self._samples, rows, frames)
+        for name, shape in shapes.items():
             check(context.set_input_shape(name, shape), f"give {name} the shape {shape}")
-        for name, address in self._addresses.items():
+        # An empty tensor needs an address of its own too.
+        used, unused = (CACHE, PAST) if profile == ENCODE else (PAST, CACHE)
+        addresses = dict(self._addresses)
+        for name, memory in self._cache.items():
+            addresses |= {unused + name: memory.address, used + name: memory.address + ALIGNMENT}
+        for name, address in addresses.items():
             check(context.set_tensor_address(name, address), f"set the address of {name}")
         # Zero means that TensorRT could not work it out. The bound for all shapes is always enough.
         needed = context.update_device_memory_size_for_shapes() or plan.scratch_limit
@@ -202,11 +265,8 @@ class Denoiser:
         if size not in self._scratch:
             self._scratch[size] = plan.device.allocate(size)
         context.set_device_memory(self._scratch[size].address, size)
-        self._contexts[rows] = context
-
-    def velocity(self, rows: int) -> None:
-        enqueued = self._contexts[rows].execute_async_v3(self._stream)
-        self._plan.library.check(enqueued, f"run the network on {rows} rows")
+        self._contexts[profile, rows, frames] = context
+        return context
 
 
 def _library_for(name: str, version: str) -> Library:
