@@ -270,11 +270,12 @@ def test_a_causal_plan_encodes_each_context_once_a_window(causal, tmp_path):
     engine = Engine(causal.write(arch=tensorrt.arch_of(_core.open_cpu())), "cpu", backend=TensorRT)
     context = random_context(engine.spec, trajectories=3)
     settings = {"frames": 4, "step": 2, "ddim_steps": 2, "batch": 2}
+    engine.rollout(context, **settings)  # which also warms up each size
     causal.passes.clear()
     frames = engine.rollout(context, **settings).frames
     # Contexts, rows and frames.
     pair, single = [(2, 0, 1), (0, 4, 2), (0, 4, 2)], [(1, 0, 1), (0, 2, 2), (0, 2, 2)]
-    assert causal.passes[-12:] == 2 * pair + 2 * single
+    assert causal.passes == 2 * pair + 2 * single
 
     (tmp_path / "dit.onnx").write_bytes(onnx_engine.build(causal.checkpoint))
     plain = Engine(tmp_path / "dit.onnx", backend="onnxruntime", threads=1)

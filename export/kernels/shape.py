@@ -91,5 +91,5 @@ class Shape:
     def part(self, frames: int) -> Self:
         """A causal model's context or future, as the future of a model that has no context."""
         tokens = frames * self.frame_tokens
-        sizes = {"future": frames, "tokens": tokens, "slots": round_up(tokens, MAX_TILE)}
-        return replace(self, context=0, context_tokens=0, context_slots=0, **sizes)
+        alone = replace(self, context=0, context_tokens=0, context_slots=0)
+        return replace(alone, future=frames, tokens=tokens, slots=round_up(tokens, MAX_TILE))

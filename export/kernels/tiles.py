@@ -11,13 +11,15 @@ from typing import Any
 import triton
 
 from export.kernels.shape import Shape
-from training.model import Config
+from training.model import Config, Mask
 from training.presets import PRESETS
 
 TABLE = Path(__file__).with_name("tiles.json")
-_FULL = {name: Config(**PRESETS[name] | {"mask": "full"}) for name in ("tokens-640", "tokens-2560")}
-REFERENCE_CONFIGS = _FULL | {
-    f"{name}-causal": dataclasses.replace(config, mask="causal") for name, config in _FULL.items()
+_MASKS: dict[str, Mask] = {"": "full", "-causal": "causal"}
+REFERENCE_CONFIGS = {
+    name + suffix: dataclasses.replace(Config(**PRESETS[name]), mask=mask)
+    for suffix, mask in _MASKS.items()
+    for name in ("tokens-640", "tokens-2560")
 }
 
 
