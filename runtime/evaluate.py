@@ -2,110 +2,104 @@
 
 import argparse
 import json
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from runtime import Engine, InputError, cli, metrics, options, readers
+from runtime import DivergedError, Engine, cli, estimates, files, options, readers, scoring, summary
+from runtime.scoring import Scores, Task
 
-WINDOWS_PER_TRAJECTORY = 4
-
-
-def add_data_arguments(parser: argparse.ArgumentParser) -> None:
-    """The flags that name the trajectories to score, and say where to split them."""
-    add = parser.add_argument
-    add("--input", type=Path, required=True, metavar="FILE", help=readers.HELP)
-    add("--given", type=cli.positive, metavar="N", help="how many frames are observed; default: C")
-    add("--frames", type=cli.positive, metavar="N", help="how many to score; default: all the rest")
-    readers.add_arguments(parser)
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+PERSISTENCE = "persistence_"
 
 
-def split(
-    data: readers.Trajectories, given: int, frames: int | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """The given frames, and the true ones that follow."""
-    if data.shape[1] < given + (frames or 1):
-        raise InputError(
-            f"the input holds {data.shape[1]} frames, "
-            f"too few for {given} given and {frames or 1} more"
+def measure(engine: Engine, task: Task, rows: Sequence[int], sampling: dict[str, Any]) -> Scores:
+    """All that `report` needs of some of the trajectories, whichever others are beside them."""
+    future, starts = scoring.window_starts(engine, task)
+    with cli.progress_bar(len(rows) * (task.frames + len(starts) * future), "frame") as bar:
+        scores = scoring.score_rollouts(engine, task, rows, bar.update, **sampling)
+        scores |= scoring.score_windows(engine, task, rows, bar.update, **sampling)
+    persistence = scoring.score_persistence(task, rows)
+    return scores | {PERSISTENCE + name: values for name, values in persistence.items()}
+
+
+def report(engine: Engine, scores: Scores, ddim_steps: int | None) -> dict[str, Any]:
+    """Of every trajectory's scores, in the order of the input."""
+    diverged = scores["diverged"]
+    if diverged.all():
+        raise DivergedError(
+            "every forecast turned non-finite; "
+            "check that the input has the units and range of the training data"
         )
-    return data[:, :given], data[:, given : given + frames if frames else None]
-
-
-def uncertainty_error_correlation(
-    engine: Engine, observed: np.ndarray, true: np.ndarray, sampling: dict[str, Any]
-) -> float:
-    """Over the frames of single windows, started from true context at evenly spaced times."""
-    spec = engine.spec
-    data = np.concatenate([observed[:, -spec.context :], true], axis=1)
-    future = min(spec.future, true.shape[1])
-    starts = np.unique(np.linspace(0, true.shape[1] - future, WINDOWS_PER_TRAJECTORY).astype(int))
-    windows = np.concatenate([data[:, start : start + spec.context + future] for start in starts])
-    sampling = sampling | {"tau": None, "step": future}
-    result = engine.rollout(windows, future, given=spec.context, **sampling)
-    error = (result.frames - windows[:, spec.context :]) / np.reshape(spec.std, (-1, 1, 1))
-    return float(metrics.pearson(result.uncertainty.ravel(), metrics.frame_norms(error).ravel()))
-
-
-def scores(predicted: np.ndarray, true: np.ndarray) -> dict[str, Any]:
-    """Means over the trajectories, with their standard errors."""
-    r = metrics.correlations(predicted, true)
-    found: dict[str, Any] = {}
-    for name, values in {
-        "rel_l2": metrics.relative_l2(predicted, true),
-        "vrmse": metrics.vrmse(predicted, true),
-        "t_above_0_9": metrics.time_above(r),
-    }.items():
-        found[name] = float(values.mean())
-        found[f"{name}_standard_error"] = metrics.standard_error(values)
-    return found | {"correlation_by_frame": r.mean(axis=0).tolist()}
-
-
-def evaluate(
-    engine: Engine, observed: np.ndarray, true: np.ndarray, sampling: dict[str, Any]
-) -> dict[str, Any]:
-    with cli.progress_bar(true.shape[0] * true.shape[1], "frame") as bar:
-        result = engine.rollout(observed, true.shape[1], progress=bar.update, **sampling)
-    persistence = scores(np.broadcast_to(observed[:, -1:], true.shape), true)
-    trusted_errors = metrics.frame_errors(result.frames, true)[result.trusted]
+    ddim_steps = ddim_steps or engine.spec.ddim_steps
     tolerances = {entry.ddim_steps: entry.tolerance for entry in engine.spec.calibrations}
-    within = trusted_errors <= tolerances.get(result.ddim_steps, 0)
-    return options.describe(engine) | {
-        "trajectories": true.shape[0],
-        "frames": true.shape[1],
-        **scores(result.frames, true),
-        **{f"persistence_{name}": value for name, value in persistence.items()},
-        "mean_step": result.mean_step,
-        "mean_uncertainty": float(result.uncertainty.mean()),
-        "uncertainty_error_correlation": uncertainty_error_correlation(
-            engine, observed, true, sampling
-        ),
-        "trusted_fraction": float(result.trusted.mean()),
-        "trusted_within_tolerance": float(within.mean()) if within.size else None,
+    tolerance = tolerances.get(ddim_steps)
+    found = options.describe(engine) | {
+        "ddim_steps": ddim_steps,
+        "trajectories": len(diverged),
+        "frames": scores["step"].shape[1],
+        "diverged": np.flatnonzero(diverged).tolist(),
     }
+    for prefix in ("", PERSISTENCE):
+        means = {name: estimates.mean(scores[prefix + name]) for name in summary.MEANS}
+        found |= summary.flattened(means, prefix)
+        by_frame = [estimates.mean(r) for r in scores[f"{prefix}correlation_by_frame"].T]
+        found[f"{prefix}correlation_by_frame"] = [r.value for r in by_frame]
+        found[f"{prefix}correlation_by_frame_standard_error"] = [r.standard_error for r in by_frame]
+    behaviour = {
+        "mean_step": summary.mean_step(scores),
+        "mean_uncertainty": estimates.mean(scores["uncertainty"].mean(axis=1)),
+        "uncertainty_error_correlation": summary.uncertainty_error_correlation(scores),
+    }
+    trust = summary.of_trust(scores["trusted"], scores["error_by_frame"], tolerance or 0)
+    return found | summary.flattened(behaviour | trust) | {"tolerance": tolerance}
+
+
+def print_report(found: dict[str, Any]) -> None:
+    for name, value in found.items():
+        if isinstance(value, list) or name.endswith("_standard_error"):
+            continue
+        text = f"{value:.4g}" if isinstance(value, float) else "-" if value is None else value
+        error = found.get(f"{name}_standard_error")
+        print(f"{name:31}{text}" + ("" if error is None else f" ± {error:.2g}"))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m runtime.evaluate", description=__doc__)
-    add_data_arguments(parser)
+    scoring.add_data_arguments(parser)
     options.add_arguments(parser)
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help="sweep τ, and draw the paper's Figures 2, 3, 5, 6"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace the plot's file")
     args = parser.parse_args()
 
-    engine = options.open_engine(args)
+    engine, sampling = options.open_engine(args), options.sampling(args)
     data = readers.from_arguments(args.input, args, engine.spec)
-    report = evaluate(
-        engine, *split(data, args.given or engine.spec.context, args.frames), options.sampling(args)
-    )
+    task = Task.of(data, args.given or engine.spec.context, args.frames)
+    if args.plot:
+        files.check_output(args.plot, PLOT_SUFFIXES, args.overwrite, [*data.paths, engine.path])
+        with cli.needs_extra("plot"):
+            from runtime import paper_figures
+
+    scores = measure(engine, task, task.rows, sampling)
+    found = report(engine, scores, args.ddim_steps)
+    if diverged := found["diverged"]:
+        first = ", ".join(map(str, diverged[:5])) + (", ..." if len(diverged) > 5 else "")
+        print(
+            f"warning: {len(diverged)} of {len(task.rows)} forecasts turned non-finite, and are "
+            f"left out of the mean errors: trajectory {first}",
+            file=sys.stderr,
+        )
     if args.json:
-        print(json.dumps(report))
-        return
-    for name, value in report.items():
-        if isinstance(value, list) or name.endswith("_standard_error"):
-            continue
-        text = f"{value:.4g}" if isinstance(value, float) else value
-        error = report.get(f"{name}_standard_error")
-        print(f"{name:31}{text}" + ("" if error is None else f" ± {error:.2g}"))
+        print(json.dumps(found), flush=True)
+    else:
+        print_report(found)
+    if args.plot:
+        paper_figures.write(engine, task, sampling, scores, args.plot)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ import numpy as np
 
 TINY = np.finfo(np.float64).tiny ** 0.25
 FLAT_VARIANCE = 1e-7  # The Well's, in physical units
+# As a share of the truth's peak: a thousandth in amplitude, which is what fp16 resolves.
+SPECTRUM_FLOOR = 1e-6
 
 
 def frame_norms(frames: np.ndarray) -> np.ndarray:
@@ -50,5 +52,32 @@ def vrmse(predicted: np.ndarray, true: np.ndarray) -> np.ndarray:
     return np.array(scores)
 
 
-def standard_error(values: np.ndarray) -> float | None:
-    return float(values.std(ddof=1) / np.sqrt(len(values))) if len(values) > 1 else None
+def spectra(frames: np.ndarray) -> np.ndarray:
+    """(time, channel, shell): one trajectory's mean energy in each shell of wavenumbers.
+
+    Shell k holds the waves with about k periods along the grid's shorter side. The first is the
+    field's mean, and the last is the shortest wave that fits along both axes.
+    """
+    grid = frames.shape[-2:]
+    shell = np.rint(min(grid) * np.hypot(*np.ix_(*map(np.fft.fftfreq, grid)))).astype(int).ravel()
+    energies = (np.abs(np.fft.fft2(frame.astype(np.float64))) ** 2 for frame in frames)
+    totals = np.array([[np.bincount(shell, field.ravel()) for field in e] for e in energies])
+    kept = min(grid) // 2 + 1
+    return totals[..., :kept] / np.bincount(shell)[:kept]
+
+
+def spectrum_distance(predicted: np.ndarray, true: np.ndarray, observed: np.ndarray) -> np.ndarray:
+    """The mean absolute log10 ratio of the spectra of each trajectory's frames, without shell 0.
+
+    The floor follows each channel's peak over the whole trajectory, so that a field that has gone
+    flat is not judged by its round-off. A channel that was always flat is left out.
+    """
+    scores = []
+    for trajectory in zip(predicted, true, observed, strict=True):
+        p, t, o = map(spectra, trajectory)
+        peaks = np.concatenate([o, t]).max(axis=0)
+        peak = peaks[:, 1:].max(axis=1, initial=0)
+        varies = peak > peaks[:, 0] * np.finfo(np.float32).eps ** 2
+        p, t = (np.maximum(e[:, varies, 1:], SPECTRUM_FLOOR * peak[varies, None]) for e in (p, t))
+        scores.append(np.abs(np.log10(p / t)).mean() if varies.any() else np.nan)
+    return np.array(scores)

@@ -1,43 +1,115 @@
-"""The scores, the choice of τ and the trust fit."""
+"""The choice of S, τ and short windows, and the trust fit."""
+
+import dataclasses
+import math
 
 import numpy as np
 import pytest
 
-from export.calibrate import PRECISION, Trial, choose, fit_error
-from runtime import metrics
+from export.calibrate import calibrate
+from export.search import Search, Trial, choose
+from export.trust import PRECISION, fit_error
+from runtime.scoring import Task
+from tests import still
+from tests.commands import refusal, succeed
+from tests.models import random_context
+from training.checkpoint import Checkpoint
+
+TASK = Task.of(still.data(16, 14), given=2)
 
 
-def test_relative_l2_is_eq_7_for_each_trajectory():
-    true = np.random.default_rng(0).standard_normal((2, 3, 2, 4, 5))
-    predicted = true * np.reshape([1.1, 0.5], (2, 1, 1, 1, 1))
-    np.testing.assert_allclose(metrics.relative_l2(predicted, true), [0.1, 0.5])
-    np.testing.assert_allclose(metrics.frame_errors(predicted, true), [[0.1] * 3, [0.5] * 3])
+def calibrated(engine, ddim_steps=1):
+    lines = []
+    found = calibrate(engine, TASK, ddim_steps, tolerance=0.1, seed=0, say=lines.append)
+    settings = {name: getattr(found, name) for name in ("tau", "ddim_steps", "short_windows")}
+    return found, engine.rollout(TASK.data[:, :2], TASK.frames, **settings), "\n".join(lines)
 
 
-def test_time_above_is_the_last_correlated_frame_and_survives_flat_ones():
-    true = np.random.default_rng(0).standard_normal((2, 4, 1, 6, 6))
-    predicted = true * np.reshape([[1, -1, 2, 0], [0, 0, -1, 0]], (2, 4, 1, 1, 1)) + 3
-    np.testing.assert_array_equal(
-        metrics.time_above(metrics.correlations(predicted, true)), [0.75, 0]
-    )
+def trial(work, errors):
+    return Trial({}, {"work": np.array([work]), "rel_l2": np.array(errors)})
 
 
-def test_vrmse_scales_each_field_by_its_own_variance_and_survives_flat_ones():
-    true = np.random.default_rng(0).standard_normal((2, 3, 2, 4, 5)) * [[[1]], [[100]]] + 7
-    offset = true.std(axis=(3, 4), ddof=1, keepdims=True) * [[[0.1]], [[0.5]]]
-    np.testing.assert_allclose(metrics.vrmse(true + offset, true), [0.3, 0.3], rtol=1e-5)
-    np.testing.assert_allclose(metrics.vrmse(0 * true + 1e-4, 0 * true), [0.1**0.5] * 2)
-
-
-def test_the_cheapest_tau_wins_unless_the_data_can_tell():
-    def trial(tau, windows, errors):
-        return Trial(tau, windows, np.array(errors), None, None)
-
-    best = trial(1, 90, [0.10, 0.20, 0.30, 0.40])
-    alike = trial(2, 50, [0.13, 0.18, 0.33, 0.37])
-    worse = trial(3, 20, [0.11, 0.21, 0.31, 0.41])
+def test_the_cheapest_setting_wins_unless_the_data_can_tell():
+    best = trial(90, [0.10, 0.20, 0.30, 0.40])
+    alike = trial(50, [0.13, 0.18, 0.33, 0.37])
+    worse = trial(20, [0.11, 0.21, 0.31, 0.41])
     assert choose([worse, alike, best]) is alike
     assert choose([worse, best]) is best
+    assert choose([trial(1, [0.01, 0.01, 0.01, np.nan]), worse]) is worse
+
+
+@pytest.mark.parametrize(("power", "step"), [(0, 4), (3, 1)])
+def test_either_extreme_is_found_where_it_is_best(tmp_path, power, step):
+    found, result, _ = calibrated(still.engine(tmp_path, lambda lead, *_: 0.01 * lead**power))
+    assert (result.step == step).all()
+    assert math.isfinite(found.tau)
+
+
+def test_both_extremes_are_tried_and_a_dear_setting_that_trails_is_given_up(tmp_path):
+    lines = []
+    search = Search(still.engine(tmp_path, lambda *_: 0.01), TASK, 0, lines.append)
+    search.run(1)
+    assert "τ = inf" in lines[0]
+    assert "behind on the first 8" in next(line for line in lines if "τ = 0 " in line)
+    assert all(len(trial.errors) == 16 for trial in search.trials)
+
+
+def test_a_tau_between_the_extremes_is_no_worse_than_any_fixed_step_on_unseen_data(tmp_path):
+    engine = still.engine(tmp_path, lambda lead, *_: 0.01 * np.where(lead > 2, lead**2, 1))
+    found, _, _ = calibrated(engine)
+    unseen = still.data(seed=1)
+
+    def error(**rule):
+        return np.linalg.norm(engine.rollout(unseen[:, :2], 16, **rule).frames - unseen[:, 2:])
+
+    assert error(tau=found.tau) < 1.1 * min(error(step=step) for step in range(1, 5))
+
+
+def test_a_fixed_step_that_no_tau_can_match_is_named(tmp_path):
+    engine = still.engine(tmp_path, lambda *_: 0.001, bias=lambda lead: 0.05 * (lead != 3))
+    assert "pass --step 3" in calibrated(engine)[2]
+    assert "--step" not in calibrated(still.engine(tmp_path, lambda *_: 0.001))[2]
+
+
+@pytest.mark.parametrize(
+    ("one_step", "least"),
+    [(lambda lead: 1e-5 * lead, 2), (lambda lead: 0.2 / lead, 2), (lambda lead: 0.04 * lead, 1)],
+    ids=["collapsed", "not tracking", "sound"],
+)
+def test_the_fewest_ddim_steps_that_keep_the_uncertainty_are_chosen(tmp_path, one_step, least):
+    def noise(lead, level, context):
+        return one_step(lead) if level == 1 else 0.06 * lead
+
+    engine = still.engine(tmp_path, noise, bias=lambda lead: 0.1 * lead)
+    found, _, log = calibrated(engine, ddim_steps=None)
+    assert (found.ddim_steps > 1) == ("left out" in log.splitlines()[0]) == (least > 1)
+
+
+def test_short_windows_are_kept_where_they_cost_no_accuracy(tmp_path):
+    steep = {"noise": lambda lead, *_: 0.01 * lead**3}
+    assert calibrated(still.engine(tmp_path, **steep, causal=True))[0].short_windows
+    assert not calibrated(still.engine(tmp_path, **steep))[0].short_windows
+
+
+def test_a_model_with_no_spread_gets_a_tau_and_trusts_nothing(tmp_path):
+    engine = still.engine(tmp_path, lambda *_: 0, ddim_steps_fixed=True)
+    found, result, _ = calibrated(engine, ddim_steps=None)
+    assert (found.ddim_steps, found.error_gain) == (1, 0)
+    assert (result.step == 4).all()
+
+
+def test_the_command_stores_the_s_that_it_chose_and_not_one_that_it_was_given(small, tmp_path):
+    model, data = tmp_path / "model.safetensors", tmp_path / "valid.npy"
+    np.save(data, random_context(small.spec, 2).repeat(3, axis=1)[:, :5])
+    dataclasses.replace(small, spec=dataclasses.replace(small.spec, ddim_steps=7)).save(model)
+    assert (
+        "stays S = 7" in succeed("export.calibrate", model, "--input", data, "--ddim-steps=4").out
+    )
+    assert [entry.ddim_steps for entry in Checkpoint.load(model).spec.calibrations] == [3, 4]
+    succeed("export.calibrate", model, "--input", data)
+    spec = Checkpoint.load(model).spec
+    assert spec.ddim_steps == spec.calibrations[-1].ddim_steps != 7
+    assert "needs a checkpoint" in refusal("export.calibrate", "dit.onnx", "--input", data)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -60,3 +132,18 @@ def test_nothing_is_trusted_if_nothing_was_within_the_tolerance():
     gathered = np.linspace(1, 5, 50)
     gain, power = fit_error(gathered, np.full(50, 0.11), tolerance=0.1)
     assert gain * 0.5**power > 0.1
+    assert fit_error(gathered - 1, np.full(50, 0.11), tolerance=0.1)[0] == 0
+
+
+def test_if_every_frame_was_good_the_estimate_follows_their_errors_past_the_data():
+    gathered = np.linspace(1, 5, 50)
+    assert fit_error(gathered, 0.002 * gathered, tolerance=0.1) == pytest.approx((0.002, 1))
+
+
+def test_truths_that_decay_or_go_flat_and_forecasts_that_diverge_do_not_move_the_end_of_trust():
+    gathered = np.tile(np.linspace(0, 10, 101), (20, 1))
+    errors = 0.01 * gathered
+    errors[:, gathered[0] > 7.05] = 1e70  # the truth is 0 from there on
+    errors[0], gathered[1, 50:], gathered[2, 90:] = 0, np.nan, np.inf
+    gain, power = fit_error(gathered, errors, tolerance=0.1)
+    assert gain * 7**power < 0.1 < gain * 7.1**power

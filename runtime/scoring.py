@@ -1,0 +1,186 @@
+"""Scores forecasts a group of trajectories at a time, and keeps a few numbers of each."""
+
+import argparse
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from runtime import DivergedError, Engine, InputError, Result, cli, metrics, readers
+from runtime.engine import GPU_ROWS
+
+# Arrays whose first axis is the trajectory. Those of any share of the rows can be `joined`.
+Scores = dict[str, np.ndarray]
+Progress = Callable[[int], object] | None
+
+GROUP_VALUES = 2**26  # in a group's true frames, unless one trajectory has more
+WINDOWS_PER_TRAJECTORY = 4
+
+
+def add_data_arguments(parser: argparse.ArgumentParser) -> None:
+    """The flags that name the trajectories to score, and say where to split them."""
+    add = parser.add_argument
+    add("--input", type=Path, required=True, metavar="FILE", help=readers.HELP)
+    add("--given", type=cli.positive, metavar="N", help="how many frames are observed; default: C")
+    add("--frames", type=cli.positive, metavar="N", help="how many to score; default: all the rest")
+    readers.add_arguments(parser)
+
+
+@dataclass(frozen=True)
+class Task:
+    """To forecast `frames` frames of each trajectory from its first `given`."""
+
+    data: readers.Trajectories
+    given: int
+    frames: int
+
+    @classmethod
+    def of(
+        cls, data: readers.Trajectories | np.ndarray, given: int, frames: int | None = None
+    ) -> Self:
+        if data.shape[1] < given + (frames or 1):
+            raise InputError(
+                f"the input holds {data.shape[1]} frames, "
+                f"too few for {given} given and {frames or 1} more"
+            )
+        return cls(readers.wrap(data), given, frames or data.shape[1] - given)
+
+    @property
+    def rows(self) -> range:
+        return range(len(self.data))
+
+    def read(self, rows: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """The given frames, and the true ones that follow."""
+        data = np.stack([self.data[row, : self.given + self.frames] for row in rows])
+        return data[:, : self.given], data[:, self.given :]
+
+    def groups(self, rows: Sequence[int], batch: int) -> Iterator[Sequence[int]]:
+        """A few batches each, so that a finished trajectory's slot is mostly refilled."""
+        values = (self.given + self.frames) * math.prod(self.data.shape[2:])
+        size = max(min(4 * batch, GROUP_VALUES // values), 1)
+        return (rows[first : first + size] for first in range(0, len(rows), size))
+
+
+def usual_batch(engine: Engine) -> int:
+    return engine.threads if engine.device == "cpu" else GPU_ROWS // 2
+
+
+def joined(parts: Sequence[Scores]) -> Scores:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def score_frames(predicted: np.ndarray, observed: np.ndarray, true: np.ndarray) -> Scores:
+    """Of any method. A trajectory that diverged scores NaN."""
+    diverged = ~np.isfinite(predicted).all(axis=(1, 2, 3, 4))
+    with np.errstate(all="ignore"):
+        r = metrics.correlations(predicted, true)
+        scores = {
+            "rel_l2": metrics.relative_l2(predicted, true),
+            "vrmse": metrics.vrmse(predicted, true),
+            "t_above_0_9": metrics.time_above(r),
+            "spectrum_distance": metrics.spectrum_distance(predicted, true, observed),
+            "correlation_by_frame": r,
+        }
+    for values in scores.values():
+        values[diverged] = np.nan
+    return scores | {"diverged": diverged}
+
+
+def score_persistence(task: Task, rows: Sequence[int]) -> Scores:
+    """Of repeating the last given frame."""
+    groups = (task.read(group) for group in task.groups(rows, 1))
+    return joined([score_frames(np.broadcast_to(o[:, -1:], t.shape), o, t) for o, t in groups])
+
+
+def roll_out(engine: Engine, observed: np.ndarray, frames: int, **keywords: Any) -> Result:
+    """`Engine.rollout`, with NaN in place of an error where a trajectory diverges."""
+    try:
+        return engine.rollout(observed, frames, **keywords)
+    except DivergedError as error:
+        assert error.result is not None
+        return error.result
+
+
+def score_rollouts(
+    engine: Engine, task: Task, rows: Sequence[int], progress: Progress = None, **sampling: Any
+) -> Scores:
+    """`sampling` holds keywords of `Engine.rollout`. A trajectory's id is its row."""
+
+    def score(group: Sequence[int]) -> Scores:
+        observed, true = task.read(group)
+        result = roll_out(engine, observed, task.frames, ids=group, progress=progress, **sampling)
+        with np.errstate(all="ignore"):
+            errors = metrics.frame_errors(result.frames, true)
+        reports = {n: getattr(result, n) for n in ("step", "uncertainty", "gathered", "trusted")}
+        scores = score_frames(result.frames, observed, true) | reports
+        return scores | {"error_by_frame": errors} | count_work(engine, result)
+
+    batch = sampling.get("batch") or usual_batch(engine)
+    return joined([score(group) for group in task.groups(rows, batch)])
+
+
+def window_steps(step: np.ndarray) -> list[int]:
+    """Each window's step, from the step of each of a trajectory's frames."""
+    steps, time = [], 0
+    while time < len(step) and step[time]:
+        steps.append(int(step[time]))
+        time += steps[-1]
+    return steps
+
+
+def short_horizons(steps: Sequence[int], future: int) -> list[int]:
+    """How many frames each window predicts when they stop short, as in `Batch::accept`."""
+    horizons = [future]
+    for step in steps:
+        horizons.append(min(future, 2 * step if step >= horizons[-1] else step + 1))
+    return horizons[:-1]
+
+
+def count_work(engine: Engine, result: Result) -> Scores:
+    """Each trajectory's windows, the sum of their steps, and its frames through the network."""
+    spec, passes = engine.spec, result.samples * result.ddim_steps
+    counts = []
+    for steps in map(window_steps, result.step):
+        if not spec.causal:
+            work = len(steps) * passes * (spec.context + spec.future)
+        else:
+            horizons = steps if result.tau is None else [spec.future] * len(steps)
+            if result.short_windows:
+                horizons = short_horizons(steps, spec.future)
+            work = len(steps) * spec.context + passes * sum(horizons)
+        counts.append((len(steps), sum(steps), work))
+    return dict(zip(("windows", "advance", "work"), np.transpose(counts), strict=True))
+
+
+def score_windows(
+    engine: Engine, task: Task, rows: Sequence[int], progress: Progress = None, **sampling: Any
+) -> Scores:
+    """Each frame's uncertainty and error, in single windows from true context at even intervals."""
+    spec = engine.spec
+    future, starts = window_starts(engine, task)
+    sampling |= {"tau": None, "step": future, "progress": progress}
+
+    def score(group: Sequence[int]) -> Scores:
+        data = np.concatenate(task.read(group), axis=1)
+        uncertainty, errors = [], []
+        for start in starts:
+            first = task.given + start
+            ids = [row + (start << 32) for row in group]  # so that each window has its own noise
+            result = roll_out(engine, data[:, :first], future, ids=ids, **sampling)
+            error = result.frames - data[:, first : first + future]
+            uncertainty.append(result.uncertainty)
+            errors.append(metrics.frame_norms(error / np.reshape(spec.std, (-1, 1, 1))))
+        return {"window_uncertainty": np.hstack(uncertainty), "window_error": np.hstack(errors)}
+
+    batch = sampling.get("batch") or usual_batch(engine)
+    return joined([score(group) for group in task.groups(rows, batch)])
+
+
+def window_starts(engine: Engine, task: Task) -> tuple[int, list[int]]:
+    """The frames in each of `score_windows`' windows, and their starts after the given frames."""
+    future = min(engine.spec.future, task.frames)
+    starts = np.linspace(0, task.frames - future, WINDOWS_PER_TRAJECTORY).astype(int)
+    return future, np.unique(starts).tolist()
