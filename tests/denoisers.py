@@ -1,6 +1,7 @@
 """Engines whose network is a Python function, to test the core on its own."""
 
 import ctypes
+import dataclasses
 import functools
 import math
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from runtime.backends.cpu import view
 
 # A frame of 2·7·43 values is no multiple of 4, and gives the 512 lanes unequal shares.
 SPEC = Spec((7, 43), ("a", "b"), context=2, future=5, mean=(0.5, -3.0), std=(0.25, 2.0))
+CAUSAL = dataclasses.replace(SPEC, causal=True)
 
 
 def write_bare_engine(path, spec=SPEC, **extra):
@@ -32,8 +34,8 @@ def toy_network(context, x, level):
     return gain * x * level - 0.3 * np.tanh(context[:, -1:] + 0.5 * context[:, :1] + 0.1 * lead)
 
 
-def backend(velocity, capturable=False, row_bytes=0):
-    """A loader, from `velocity(file, io, rows)`."""
+def backend(velocity, capturable=False, row_bytes=0, causal=False):
+    """A loader, from `velocity(file, io, rows)`, which also takes the frames if it is causal."""
 
     def load(file, device):
         def bind(io):
@@ -41,7 +43,9 @@ def backend(velocity, capturable=False, row_bytes=0):
                 prepare=lambda rows: None, velocity=functools.partial(velocity, file, io)
             )
 
-        return SimpleNamespace(name="test", capturable=capturable, row_bytes=row_bytes, bind=bind)
+        return SimpleNamespace(
+            name="test", capturable=capturable, row_bytes=row_bytes, causal=causal, bind=bind
+        )
 
     return load
 
@@ -56,6 +60,21 @@ def function_engine(path, network):
         v[:] = network(context, x, level[0])
 
     return Engine(path, backend=backend(velocity))
+
+
+def causal_engine(path, network):
+    """Likewise, with a call for each trajectory on its own frames. The others' v is NaN."""
+
+    def velocity(file, io, rows, frames):
+        count = rows // io.samples
+        shapes = graph.shapes(Spec.of(file), rows, frames, count)
+        context, x, level, v = (view(getattr(io, name), shape) for name, shape in shapes.items())
+        v[:] = np.nan
+        for i, n in enumerate(view(io.horizons, (count,), ctypes.c_int32)):
+            own = slice(i * io.samples, (i + 1) * io.samples), slice(n)
+            v[own] = network(context[i : i + 1], x[own], level[0])
+
+    return Engine(path, backend=backend(velocity, causal=True))
 
 
 @functools.cache
@@ -87,6 +106,38 @@ def copying_velocity(file, io, rows):
 
 def copying_engine(path, device, **options):
     return Engine(path, device, backend=backend(copying_velocity, device != "cpu"), **options)
+
+
+def causal_copying_velocity(file, io, rows, frames):
+    """Copies alone too. Each frame takes a little of its trajectory's context."""
+    spec = Spec.of(file)
+    frame = 4 * math.prod(spec.frame_shape)
+    copy(io.v, io.x, rows * frames * frame, io.stream)
+    for row in range(rows):
+        context = io.context + row // io.samples * spec.context * frame
+        for lead in range(frames):
+            copy(io.v + (row * frames + lead) * frame, context + frame, 16 + 4 * lead, io.stream)
+
+
+def causal_copying_engine(path, device, **options):
+    loader = backend(causal_copying_velocity, device != "cpu", causal=True)
+    return Engine(path, device, backend=loader, **options)
+
+
+def stream(engine, states, frames, **settings):
+    """All the pieces, in order."""
+    pieces = []
+    engine.stream(states, pieces.extend, frames, **settings)
+    return pieces
+
+
+def joined(pieces, count):
+    """Pieces of the trajectories with ids 0 to count - 1, with the names and shapes of a result."""
+    own = [[piece for piece in pieces if piece.id == row] for row in range(count)]
+    names = ("frames", "uncertainty", "step", "trusted", "gathered", "error_estimate")
+    return SimpleNamespace(
+        **{n: np.stack([np.concatenate([getattr(p, n) for p in ps]) for ps in own]) for n in names}
+    )
 
 
 def assert_same(one, other, rows=slice(None)):

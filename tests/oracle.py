@@ -15,9 +15,9 @@ def philox(counter, key):
     return c0, c1, c2, c3
 
 
-def noise(seed, trajectory, start, samples, future, frame_shape):
+def noise(seed, trajectory, start, samples, future, frame_shape, member=0):
     """(K, F, channel, x, y)."""
-    key = philox((trajectory & MASK, trajectory >> 32, 0, 0), (seed & MASK, seed >> 32))[:2]
+    key = philox((trajectory & MASK, trajectory >> 32, member, 0), (seed & MASK, seed >> 32))[:2]
     size = np.prod(frame_shape)
     sample, lead, quad = np.indices((samples, future, -(-size // 4)))
     words = philox((quad, lead, sample, start), map(int, key))
@@ -51,16 +51,35 @@ def step_size(uncertainties, tau):
     return max({t for t, value in enumerate(uncertainties, 1) if value < tau} | {1})
 
 
-def rollout(network, spec, context, frames, tau, samples, ddim_steps, seed, trajectory):
-    """One trajectory's frames, uncertainty and step."""
+def next_horizon(step, horizon, future):
+    """docs/rollouts.md: one frame past the step, or twice as many if the last frame passed."""
+    return min(2 * horizon if step == horizon else step + 1, future)
+
+
+def rollout(
+    network,
+    spec,
+    context,
+    frames,
+    tau,
+    samples,
+    ddim_steps,
+    seed,
+    trajectory,
+    member=0,
+    short=False,
+):
+    """One trajectory's frames, uncertainty and step. It predicts all F frames, short or not."""
     mean, std = (np.reshape(v, (-1, 1, 1)) for v in (spec.mean, spec.std))
     history, spreads, steps = list((context - mean) / std), [], []
+    horizon = spec.future
     while len(steps) < frames:
         past = np.stack([history[-spec.context :]] * samples)
-        x = noise(seed, trajectory, len(steps), samples, spec.future, spec.frame_shape)
+        x = noise(seed, trajectory, len(steps), samples, spec.future, spec.frame_shape, member)
         drawn = ddim(network, past, x, ddim_steps)
         spread = uncertainty(drawn)
-        step = step_size(spread, tau)
+        step = step_size(spread[:horizon], tau)
+        horizon = next_horizon(step, horizon, spec.future) if short else spec.future
         history += list(drawn[0, :step])
         spreads += list(spread[:step])
         steps += [step] * step

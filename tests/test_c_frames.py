@@ -13,7 +13,7 @@ from runtime import Calibration, Engine
 from runtime.backends.onnxruntime import ort
 from tests import c, fake_cuda
 from tests.denoisers import SPEC, assert_same, contexts
-from tests.models import random_context
+from tests.models import SMALL, random_checkpoint, random_context
 
 pytestmark = c.needs_library
 FRAMES = 11
@@ -33,15 +33,18 @@ def host_on_pythons_onnxruntime(tmp_path_factory):
     return c.static_host(c.installed(), folder, library, f"-Wl,-rpath,{folder}")
 
 
-@pytest.fixture(scope="module")
-def adaptive(small, small_onnx, tmp_path_factory):
+@pytest.fixture(scope="module", params=["full", "causal"])
+def adaptive(request, tmp_path_factory):
     """An engine whose steps vary and whose trust ends, and a context for it."""
-    context = random_context(small.spec)
-    spread = Engine(small_onnx, backend="onnxruntime").rollout(context, FRAMES, ddim_steps=3)
+    small = random_checkpoint(**SMALL | {"mask": request.param})
+    context, path = random_context(small.spec), tmp_path_factory.mktemp("engine") / "dit.onnx"
+    path.write_bytes(onnx_engine.build(small))
+    spread = Engine(path, backend="onnxruntime").rollout(context, FRAMES, ddim_steps=3)
     tau = float(np.median(spread.uncertainty))
-    calibration = Calibration(3, tau, tolerance=0.25, error_gain=0.1 / tau)
+    calibration = Calibration(
+        3, tau, tolerance=0.25, error_gain=0.1 / tau, short_windows=request.param == "causal"
+    )
     spec = dataclasses.replace(small.spec, calibrations=(calibration,))
-    path = tmp_path_factory.mktemp("engine") / "dit.onnx"
     path.write_bytes(onnx_engine.build(dataclasses.replace(small, spec=spec)))
     return path, context
 

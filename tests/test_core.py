@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from runtime import Calibration, DivergedError, InputError
+from runtime import Calibration, DivergedError, InputError, Settings
 from tests import oracle
 from tests.denoisers import (
     SPEC,
@@ -329,6 +329,10 @@ def test_a_dropped_engine_releases_its_back_end(path):
         ({"ddim_steps": 10**6}, "ddim_steps must be from 1 to 1000"),
         ({"seed": -1}, "seed"),
         ({"batch": 0}, "batch"),
+        ({"batch": 10**6}, "batch must be at most 32767"),
+        ({"short_windows": True}, "need a causal engine"),
+        ({"short_windows": "no"}, "True, False or None"),
+        ({"members": [0, 2**32]}, "a member"),
         ({"ids": [1]}, "each of the 2"),
         ({"ids": [0, -1]}, "an id"),
         ({"given": 1}, "needs 2 frames"),
@@ -338,6 +342,37 @@ def test_a_dropped_engine_releases_its_back_end(path):
 def test_bad_settings_are_refused(toy, settings, message):
     with pytest.raises(InputError, match=message):
         toy.rollout(contexts(2), **settings)
+
+
+def test_an_output_too_large_for_memory_is_refused(toy):
+    with pytest.raises(InputError, match="ask for fewer, or stream"):
+        toy.rollout(contexts(1000), 10**8)
+
+
+def test_the_engine_gives_the_default_ddim_steps(tmp_path, toy):
+    spec = dataclasses.replace(SPEC, ddim_steps=2, calibrations=(Calibration(2, TAU),))
+    free = function_engine(write_bare_engine(tmp_path / "free.onnx", spec), toy_network)
+    fixed = write_bare_engine(tmp_path / "fixed.onnx", spec, ddim_steps_fixed=True)
+    fixed = function_engine(fixed, toy_network)
+    for engine in (free, fixed):
+        result = engine.rollout(contexts(2), 7, samples=3)
+        assert (result.ddim_steps, result.samples, result.short_windows) == (2, 3, False)
+        assert engine.settings() == Settings(TAU, None, 2, 2, False)
+        assert_same(result, toy.rollout(contexts(2), 7, tau=TAU, samples=3, ddim_steps=2))
+    assert free.settings(ddim_steps=3) == Settings(None, SPEC.future, 2, 3, False)
+    with pytest.raises(InputError, match=r"made for 2 DDIM step\(s\) and cannot take 3"):
+        fixed.rollout(contexts(1), ddim_steps=3)
+
+
+def test_ensemble_members_have_their_own_noise(toy):
+    start, members = contexts(1).repeat(3, axis=0), [0, 1, 2**32 - 1]
+    result = toy.rollout(start, 6, tau=TAU, ddim_steps=2, ids=[7] * 3, members=members)
+    assert len({frames.tobytes() for frames in result.frames}) == 3
+    for frames, member in zip(result.frames, members, strict=True):
+        expected = oracle.rollout(toy_network, SPEC, start[0], 6, TAU, 2, 2, 0, 7, member)
+        np.testing.assert_allclose(frames, expected[0], atol=1e-4)
+    window = next(toy.windows(start[0], tau=TAU, ddim_steps=2, ids=7, members=1))
+    np.testing.assert_array_equal(window.frames[0], result.frames[1, 0])
 
 
 def test_bad_arrays_are_refused(toy):

@@ -34,7 +34,7 @@ def count_passed(name, **environment):
 
 
 def test_the_cores_gpu_path(library):
-    assert count_passed("test_gpu_core.py", FAKE_CUDA=library) >= 17
+    assert count_passed("test_gpu_core.py", FAKE_CUDA=library) >= 20
 
 
 @pytest.mark.parametrize(

@@ -6,17 +6,22 @@ import gc
 import numpy as np
 import pytest
 
-from runtime import DeviceError, DivergedError, Engine, InputError, _core
+from runtime import DeviceError, DivergedError, Engine, InputError, State, _core
 from tests.conftest import FAKE
 from tests.denoisers import (
+    CAUSAL,
     SPEC,
     assert_same,
     backend,
+    causal_copying_engine,
+    causal_copying_velocity,
     contexts,
     copy,
     copying_engine,
     copying_velocity,
     cuda,
+    joined,
+    stream,
     write_bare_engine,
 )
 
@@ -35,6 +40,15 @@ def settings(path):
     """With a τ that gives each trajectory its own steps."""
     spread = copying_engine(path, "cpu").rollout(contexts(8), 5, ddim_steps=3).uncertainty
     return {"frames": 9, "ddim_steps": 3, "tau": float(np.quantile(spread[:, 2:], 0.25))}
+
+
+@pytest.fixture
+def causal(tmp_path):
+    """An engine, and settings under which each trajectory has its own horizons."""
+    path = write_bare_engine(tmp_path / "causal.onnx", CAUSAL)
+    spread = causal_copying_engine(path, "cpu").rollout(contexts(8), 5, ddim_steps=2).uncertainty
+    tau = float(np.quantile(spread, 0.35))
+    return path, {"frames": 12, "ddim_steps": 2, "tau": tau, "short_windows": True}
 
 
 @pytest.fixture
@@ -103,6 +117,50 @@ def test_windows_agree_with_rollout(path, settings):
     frames = engine.rollout(contexts(1), **settings).frames[0]
     np.testing.assert_array_equal(np.concatenate([w.frames for w in windows]), frames)
     np.testing.assert_array_equal(windows[0].samples[0, 0], frames[0])
+
+
+def test_each_slot_reads_only_its_own_horizon(causal):
+    path, settings = causal
+    cpu = causal_copying_engine(path, "cpu").rollout(contexts(5), batch=1, **settings)
+    exact = causal_copying_engine(path, "cpu").rollout(
+        contexts(5), **settings | {"short_windows": False}
+    )
+    assert (cpu.step != exact.step).any()
+    engine = causal_copying_engine(path, "cuda:0")
+    alone = engine.rollout(contexts(5), batch=1, **settings)
+    np.testing.assert_array_equal(alone.step, cpu.step)
+    np.testing.assert_allclose(alone.frames, cpu.frames, atol=1e-6)
+    assert_same(engine.rollout(contexts(5), batch=3, **settings), alone)
+    windows = list(engine.windows(contexts(1), **settings))
+    assert len({len(window.uncertainty) for window in windows}) > 1
+    for window in windows:
+        np.testing.assert_array_equal(window.samples[0, : len(window.frames)], window.frames)
+
+
+def test_there_is_one_graph_for_each_size_and_horizon(causal):
+    path, settings = causal
+    calls = []
+
+    def velocity(file, io, rows, frames):
+        calls.append((rows, frames))
+        causal_copying_velocity(file, io, rows, frames)
+
+    engine = Engine(path, "cuda:0", backend=backend(velocity, capturable=True, causal=True))
+    for _ in range(2):
+        engine.rollout(contexts(4), batch=2, **settings)
+    assert len({frames for _, frames in calls}) > 1
+    assert len(calls) == (1 + 2) * len(set(calls))  # the warm-up, and the capture
+
+
+def test_a_stream_resumes_from_the_states_that_it_hands_over(causal):
+    path, settings = causal
+    engine = causal_copying_engine(path, "cuda:0")
+    expected = engine.rollout(contexts(5), **settings)
+    pieces = stream(engine, map(State, contexts(5), range(5)), batch=2, **settings)
+    assert_same(joined(pieces, 5), expected)
+    firsts = [piece for piece in pieces if piece.time == 0]
+    rest = stream(engine, [piece.state for piece in firsts], batch=3, **settings)
+    assert_same(joined(firsts + rest, 5), expected)
 
 
 def test_gpu_arrays_go_in_and_come_out(path, settings):

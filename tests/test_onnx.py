@@ -4,6 +4,7 @@ import dataclasses
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,18 +12,29 @@ import pytest
 import torch
 
 from export import models, onnx_engine, parity
-from runtime import Engine, EngineError, InputError, Spec
+from runtime import Engine, EngineError, InputError, Spec, _core
 from tests import oracle
 from tests.denoisers import assert_same
 from tests.models import SMALL, random_checkpoint, random_context
 
 BACKENDS = ["onnxruntime", "openvino"]
+STORED = Path(__file__).with_name("stored")  # written by the first release; never write them again
 
 
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     pytest.importorskip(f"runtime.backends.{request.param}")
     return request.param
+
+
+@pytest.fixture(scope="module")
+def causal():
+    return random_checkpoint(**SMALL | {"mask": "causal"})
+
+
+@pytest.fixture(scope="module")
+def causal_onnx(causal, tmp_path_factory):
+    return open_built(causal, tmp_path_factory.mktemp("engine")).path
 
 
 def open_built(checkpoint, tmp_path, **options):
@@ -60,6 +72,77 @@ def test_the_graph_matches_pytorch_at_any_shape(seed, tmp_path, backend):
     expected = parity.predict(checkpoint.model, context, x, 0.3, torch.float64)
     error = parity.relative_error(engine.denoise(context, x, 0.3), expected)
     assert error < (2**-7 if "bf16" in engine.backend else 1e-5)
+
+
+def test_a_causal_engine_shares_contexts_and_takes_leading_frames(causal, causal_onnx, backend):
+    engine, spec = Engine(causal_onnx, backend=backend), causal.spec
+    rng = np.random.default_rng(0)
+    context = rng.standard_normal((2, spec.context, *spec.frame_shape), np.float32)
+    x = rng.standard_normal((6, spec.future, *spec.frame_shape), np.float32)
+    expected = parity.predict(causal.model, context, x, 0.3, torch.float64)
+    for n in range(1, spec.future + 1):
+        error = parity.relative_error(engine.denoise(context, x[:, :n], 0.3), expected[:, :n])
+        assert error < (2**-7 if "bf16" in engine.backend else 1e-5)
+
+
+def test_the_causal_graph_runs_whole_and_as_two_batched_passes(causal, causal_onnx):
+    """The passes as the CUDA provider gets them."""
+    from runtime.backends.onnxruntime import ort
+
+    file = _core.EngineFile(str(causal_onnx))
+    whole, encode, denoise = (
+        ort.InferenceSession(model)
+        for model in (bytes(file.data), file.encode_pass(), file.denoise_pass())
+    )
+    context = random_context(causal.spec, 3)
+    feed = {"x": random_context(causal.spec, 6, seed=1), "level": np.float32([0.3])}
+    cache = dict(zip(file.cache, encode.run(list(file.cache), {"context": context}), strict=True))
+    assert {name: tensor.shape[1:] for name, tensor in cache.items()} == file.cache
+    expected = parity.predict(causal.model, context, feed["x"], 0.3, torch.float64)
+    for v in (whole.run(None, feed | {"context": context}), denoise.run(None, feed | cache)):
+        assert parity.relative_error(v[0], expected) < 1e-5
+    stored = [tensor.name for tensor in onnx.load(causal_onnx).graph.initializer]
+    assert stored == list(causal.model.state_dict())
+
+
+def test_the_context_is_encoded_once_a_window_for_each_trajectory(causal, causal_onnx, monkeypatch):
+    from runtime.backends.onnxruntime import ort
+
+    engine, run, feeds = Engine(causal_onnx, backend="onnxruntime"), ort.InferenceSession.run, []
+    monkeypatch.setattr(
+        ort.InferenceSession, "run", lambda *given: feeds.append(given[2]) or run(*given)
+    )
+    engine.rollout(random_context(causal.spec, 2), 4, step=2, samples=3, ddim_steps=5)
+    assert sum("context" in feed for feed in feeds) == 2 * 2
+    assert [feed["x"].shape[:2] for feed in feeds if "x" in feed] == [(1, 2)] * (2 * 2 * 3 * 5)
+
+
+def test_a_cache_of_unknown_size_is_refused(causal_onnx, tmp_path):
+    model = onnx.load(causal_onnx)
+    model.graph.value_info[0].type.tensor_type.shape.dim[2].dim_param = "tokens"
+    spec = Engine(causal_onnx, backend="onnxruntime").spec
+    onnx.helper.set_model_props(model, {"diffusion_rollout": spec.to_json()})
+    onnx.save(model, tmp_path / "dit.onnx")
+    with pytest.raises(EngineError, match=r"'cache\.0\.keys' must be float32, with a fixed size"):
+        Engine(tmp_path / "dit.onnx")
+
+
+def test_causal_files_of_format_1_give_the_frames_that_they_gave(tmp_path, backend):
+    with np.load(STORED / "format_1_causal.npz") as stored:
+        context, frames, uncertainty = (stored[n] for n in ("context", "frames", "uncertainty"))
+    path = STORED / "format_1_causal.onnx"
+    engines = [Engine(path, backend=backend)] + [
+        open_built(models.load(path.with_suffix(suffix)), tmp_path, backend=backend)
+        for suffix in (".onnx", ".safetensors")
+    ]
+    assert [engine.spec.causal for engine in engines] == [False, True, True]
+    for engine in engines:
+        result, tolerance = engine.rollout(context, 5, step=2), 1e-5
+        if "bf16" in engine.backend:
+            tolerance = 2**-6
+        assert parity.relative_error(result.frames, frames) < tolerance
+        assert parity.relative_error(result.uncertainty, uncertainty) < tolerance
+        assert engine.settings().tau == 1e3
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 240])
@@ -105,6 +188,19 @@ def test_bits_do_not_depend_on_batch_order_or_threads(tmp_path, backend):
         assert_same(
             engine.rollout(start[rows], 7, ddim_steps=2, batch=batch, ids=rows), expected, rows
         )
+
+
+def test_nor_do_they_with_a_cache_and_short_windows(tmp_path, backend):
+    checkpoint = random_checkpoint(depth=2, future=3, mask="causal")
+    start, rows = random_context(checkpoint.spec, 3), [2, 0, 2, 1]
+    engine = open_built(checkpoint, tmp_path, backend=backend, threads=1)
+    tau = float(np.quantile(engine.rollout(start, 3, ddim_steps=1).uncertainty, 0.3))
+    settings = {"frames": 8, "ddim_steps": 1, "tau": tau, "short_windows": True}
+    expected = engine.rollout(start, **settings)
+    assert len({tuple(steps) for steps in expected.step}) > 1 and (expected.step == 1).any()
+    for threads, batch in [(2, 3), (4, 1)]:
+        engine = Engine(engine.path, backend=backend, threads=threads)
+        assert_same(engine.rollout(start[rows], batch=batch, ids=rows, **settings), expected, rows)
 
 
 def test_each_block_has_one_attention_node_with_a_local_function(small, small_onnx):

@@ -49,8 +49,8 @@ typedef struct dro_engine dro_engine;
 enum { DRO_CPU = -1, DRO_DEFAULT_DEVICE = -2 /* the CPU for dit.onnx, and otherwise GPU 0 */ };
 
 /* `device` is a CUDA ordinal or one of the above. A rollout on the CPU uses up to `threads`
- * threads, the caller's among them. On failure `*engine` is NULL. The first dit.onnx to be opened
- * sets ORT_DISABLE_TELEMETRY=1 in the environment, unless it is set already. */
+ * threads at a time, the caller's among them. On failure `*engine` is NULL. The first dit.onnx to
+ * be opened sets ORT_DISABLE_TELEMETRY=1 in the environment, unless it is set already. */
 DRO_API dro_status dro_engine_open(const char* path, int32_t device, int32_t threads,
                                    dro_engine** engine);
 /* Its rollouts keep working. NULL is allowed. */

@@ -62,7 +62,7 @@ typedef struct {
   char settings[32];
   uint32_t start;
   float gathered;
-  int32_t held, waiting, finite, zero;
+  int32_t held, waiting, finite, horizon;
   dro_frame_info info[FUTURE];
   float frames[CONTEXT + FUTURE][FRAME];
   uint32_t checksum;

@@ -64,6 +64,8 @@ static void bad_settings(void) {
       {{.size = size, .samples = 9}, "samples"},
       {{.size = size, .ddim_steps = -1}, "ddim_steps"},
       {{.size = size, .ddim_steps = 1001}, "ddim_steps"},
+      {{.size = size, .short_windows = 3}, "short_windows"},
+      {{.size = size, .short_windows = DRO_SHORT_ON}, "causal"},
       {{.size = size, .step = -1}, "step"},
       {{.size = size, .step = FUTURE + 1}, "step"},
       {{.size = size, .tau = -1}, "tau"},

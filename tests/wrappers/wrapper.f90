@@ -118,6 +118,9 @@ contains
     call rollout%push(context, status)
     call rollout%advance(u, status, DRO_ONE_WINDOW, count, info)
     call check(count == 1 .and. ieee_is_nan(info(1)%error_estimate), "tau and ddim_steps")
+
+    call rollout%create(engine, status, dro_settings(short_windows=DRO_SHORT_ON))
+    call check(index(status%message, "causal") > 0, "short_windows")
   end subroutine
 
   subroutine ghost_cells()
