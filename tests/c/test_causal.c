@@ -40,7 +40,7 @@ static void the_horizon_is_saved_and_real_frames_reset_it(void) {
   dro_settings exact = usual_settings();
   exact.short_windows = DRO_SHORT_OFF;
   int shortened = 0;
-  for (int taken = 0; taken < RUN; ++taken) {
+  for (int taken = 0; taken <= FUTURE + 1; ++taken) {
     dro_rollout *rollout = start(NULL), *restored = create(NULL), *other = create(&exact);
     next(rollout, taken);
     State state = save(rollout);
@@ -49,7 +49,7 @@ static void the_horizon_is_saved_and_real_frames_reset_it(void) {
     dro_rollout_destroy(other);
     OK(dro_rollout_restore(restored, &state, sizeof state));
     CHECK(same_state(save(restored), state));
-    CHECK(same_run(finish(restored, RUN), next(rollout, RUN)));
+    CHECK(same_run(finish(restored, FUTURE + 1), next(rollout, FUTURE + 1)));
 
     push(rollout, real(0), 1);
     CHECK(save(rollout).horizon == FUTURE);
