@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def from_arguments(path: Path, args: argparse.Namespace, spec: Spec | None = None) -> Trajectories:
     """`read` with the flags of `add_arguments`. Notes go to standard error."""
     data = read(path, spec, args.axes, args.fields, ignore_coordinates=args.ignore_coordinates)
-    for note in data.notes:
+    for note in (*data.notes, *(f"Going on although {text}." for text in data.problems)):
         print(note, file=sys.stderr)
     return data
 
@@ -70,7 +70,7 @@ def read(
     request = Request(
         spec, roles.parse_axes(axes) if axes else (), tuple(roles.split(fields or ()))
     )
-    opener = formats.keeping_open()
+    opener = formats.OpenFiles()
     parts, paths = list[Part](), list[Path]()
     for file in formats.list_files(Path(path)):
         store = opener(file)
@@ -78,17 +78,15 @@ def read(
         paths += [file, *store.linked]
     series = Series(parts, opener)
     measured = sampling.measure(series, spec)
-    notes = _notes(series, request)
-    if measured.problems:
-        found = f"{path}: {'; '.join(measured.problems)}."
-        if not ignore_coordinates:
-            raise InputError(
-                f"{found} Resample the data; or, if that is close enough or only a matter of "
-                f"units, pass --ignore-coordinates.{_first_gap(series)}"
-            )
-        notes.append(found)
+    if measured.problems and not ignore_coordinates:
+        uneven = (
+            f"{path}: {'; '.join(measured.problems)}. Resample the data; or, if that is close "
+            "enough or only a matter of units, pass --ignore-coordinates"
+        )
+        raise InputError("\n".join([uneven, *series.first_gaps()]))
     rows, frames = map(range, series.shape[:2])
-    return Trajectories(series, measured, rows, frames, tuple(dict.fromkeys(paths)), tuple(notes))
+    files = tuple(dict.fromkeys(paths))
+    return Trajectories(series, measured, rows, frames, files, _notes(series, request))
 
 
 def wrap(array: np.ndarray | Trajectories) -> Trajectories:
@@ -110,8 +108,10 @@ def _describe(store: Store, path: Path, request: Request, first: Part | None) ->
     return [part.in_order_of(first) for part in parts] if first else parts
 
 
-def _notes(series: Series, request: Request) -> list[str]:
+def _notes(series: Series, request: Request) -> tuple[str, ...]:
     first, notes = series.first, []
+    if series.axis:
+        notes.append(f"The {len(series.parts)} files or groups are joined in time.")
     for role in series.flipped[first]:
         name = first.dimensions.get(role, role)
         notes.append(f"{name} descends in the file. It is read, and written out, ascending.")
@@ -123,13 +123,4 @@ def _notes(series: Series, request: Request) -> list[str]:
         )
     if first.left_out and not (request.spec or request.fields):
         notes.append(f"Not read, as they are static or on other axes: {', '.join(first.left_out)}.")
-    return notes
-
-
-def _first_gap(series: Series) -> str:
-    """So that the user hears of fill values now, and not after mending the steps."""
-    try:
-        series.read(range(1), range(1))
-    except InputError as error:
-        return f"\n{error}"
-    return ""
+    return tuple(notes)

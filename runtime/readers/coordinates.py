@@ -11,8 +11,18 @@ from runtime.readers.store import Store, Variable
 
 TOLERANCE = 0.01  # of a step: solvers write a little late, and some years have a leap day
 # These speak of the stored numbers, or of variables that are not carried on.
-NOT_CARRIED = (*values.PACKING, "bounds", "climatology", "actual_range", "coordinates")
-NOT_CARRIED += ("valid_range", "valid_min", "valid_max", "sample_varying", "time_varying")
+NOT_CARRIED = (
+    *values.PACKING,
+    "bounds",
+    "climatology",
+    "actual_range",
+    "coordinates",
+    "valid_range",
+    "valid_min",
+    "valid_max",
+    "sample_varying",
+    "time_varying",
+)
 SECONDS = {
     name: seconds
     for seconds, names in {

@@ -85,7 +85,8 @@ def narrow(
     spellings = [_spellings(variable) for variable in variables]
     for word in (word.strip("/") for word in words):
         # A component, such as velocity_x, lies in the array of its vector.
-        hits = _matching(word, spellings) or _matching(word.rpartition("_")[0] or word, spellings)
+        vector = re.sub(r"_([xyXY]{1,2}|\d+)$", "", word)
+        hits = _matching(word, spellings) or _matching(vector, spellings)
         found.append([variables[i] for i in hits])
     named = bool(found) and all(found)
     for rivals in found if named else [variables]:
@@ -109,10 +110,7 @@ def choose(fields: Sequence[Field], wanted: Sequence[str], spec: Spec | None) ->
     channels = [Channel(field, i) for field in fields for i in range(len(field.names))]
     labels = [label(channel, number, len(fields)) for number, channel in enumerate(channels)]
     if wanted:
-        spellings = [
-            (text, *_spellings(channel.field.variable))
-            for text, channel in zip(labels, channels, strict=True)
-        ]
+        spellings = [(*_aliases(c), *_spellings(c.field.variable)) for c in channels]
         picks = []
         for word in wanted:
             hits = _matching(word.strip("/"), spellings)
@@ -126,7 +124,7 @@ def choose(fields: Sequence[Field], wanted: Sequence[str], spec: Spec | None) ->
         return channels
 
     names, count = engine_names(spec), len(spec.channels)
-    matches = [_matching(name, [(text,) for text in labels]) for name in names]
+    matches = [_matching(name, list(map(_aliases, channels))) for name in names]
     if names and all(len(hits) == 1 for hits in matches):
         return [channels[hits[0]] for hits in matches]
     unnamed = not names or all(is_placeholder(channel.name) for channel in channels)
@@ -146,6 +144,12 @@ def label(channel: Channel, number: int, fields: int) -> str:
         return channel.name or str(number)
     base = channel.field.variable.base
     return f"{base}_{channel.component}" if len(channel.field.names) > 1 else base
+
+
+def _aliases(channel: Channel) -> tuple[str, ...]:
+    variable = channel.field.variable
+    name = channel.name or f"{variable.base}_{channel.component}"
+    return name, f"{variable.group}/{name}"
 
 
 def _some(names: Sequence[str]) -> str:

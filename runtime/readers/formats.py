@@ -1,7 +1,7 @@
 """Finds the files of a data set, and opens each by its content. Libraries load when needed."""
 
-import functools
 import resource
+import threading
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,7 +12,16 @@ from runtime.readers.store import Store, blame, natural
 FORMATS = ".npy, .npz, HDF5, NetCDF, .mat or Zarr"
 SUFFIXES = (".npy", ".npz", ".h5", ".hdf5", ".hdf", ".he5", ".nc", ".nc4", ".cdf", ".mat")
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
-MOST_OPEN_FILES = 256
+MARKS = {
+    b"\x93NUMPY": "npy",
+    b"PK": "npz",
+    b"CDF\x01": "netcdf3",
+    b"CDF\x02": "netcdf3",
+    b"CDF\x05": "cdf5",
+    b"MATLAB 5": "mat",
+    b"MATLAB 7.3": "mat73",
+}
+MOST_OPEN_FILES, MOST_HELD_BYTES = 256, 2**30
 
 Opener = Callable[[Path], Store]
 
@@ -35,31 +44,54 @@ def list_files(path: Path) -> list[Path]:
     return found
 
 
-def keeping_open() -> "functools._lru_cache_wrapper[Store]":
-    """`open_store`, with the files last used kept open, well within the process's limit."""
-    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return functools.lru_cache(min(allowed // 8, MOST_OPEN_FILES))(open_store)
+class OpenFiles:
+    """Keeps the files last used open, well within the process's limit and a bound on memory."""
+
+    def __init__(self) -> None:
+        # A mapped file may take two descriptors, and a program may read several data sets.
+        self._most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8, MOST_OPEN_FILES)
+        self._stores: dict[Path, Store] = {}  # the last used comes last
+        self._lock = threading.Lock()
+
+    def __call__(self, path: Path) -> Store:
+        with self._lock:
+            stores = self._stores
+            store = stores.pop(path, None) or open_store(path)
+            held = sum(other.held_bytes for other in stores.values())
+            while stores and (len(stores) >= self._most or held > MOST_HELD_BYTES):
+                held -= stores.pop(next(iter(stores))).held_bytes
+            stores[path] = store
+        return store
+
+
+def identify(path: Path) -> str:
+    """The kind of data that a path holds, or "" if it is none that is known."""
+    if path.is_dir():
+        return "zarr" if is_zarr(path) else "folder"
+    with path.open("rb") as file:
+        head = file.read(2**16)
+    # HDF5 may follow a block of the user's own, of a power of two bytes.
+    hdf5 = any(head.startswith(HDF5_SIGNATURE, at) for at in (0, *(2**n for n in range(9, 16))))
+    return next((kind for mark, kind in MARKS.items() if head.startswith(mark)), "hdf5" * hdf5)
 
 
 def open_store(path: Path) -> Store:
+    kind = identify(path)
     with blame(path):
-        if path.is_dir():
+        if kind in ("npy", "npz"):
+            return NumpyStore(path, zipped=kind == "npz")
+        if kind in ("hdf5", "mat73"):
+            from runtime.readers.hdf5_files import Hdf5Store, Matlab73Store
+
+            return Hdf5Store(path) if kind == "hdf5" else Matlab73Store(path)
+        if kind in ("netcdf3", "mat"):
+            from runtime.readers.scipy_files import MatlabStore, Netcdf3Store
+
+            return Netcdf3Store(path) if kind == "netcdf3" else MatlabStore(path)
+        if kind == "zarr":
             from runtime.readers.zarr_files import ZarrStore
 
             return ZarrStore(path)
-        with path.open("rb") as file:
-            head = file.read(2**16)
-        if head.startswith((b"\x93NUMPY", b"PK")):
-            return NumpyStore(path, zipped=head.startswith(b"PK"))
-        # HDF5 may follow a block of the user's own, of a power of two bytes.
-        if any(head.startswith(HDF5_SIGNATURE, at) for at in (0, *(2**n for n in range(9, 16)))):
-            from runtime.readers.hdf5_files import Hdf5Store, Matlab73Store
-
-            return Matlab73Store(path) if head.startswith(b"MATLAB") else Hdf5Store(path)
-        if head.startswith((b"CDF\x01", b"CDF\x02", b"MATLAB 5")):
-            from runtime.readers.scipy_files import MatlabStore, Netcdf3Store
-
-            return Netcdf3Store(path) if head.startswith(b"CDF") else MatlabStore(path)
-    if head.startswith(b"CDF\x05"):
+    if kind == "cdf5":
         raise InputError(f"{path} is in NetCDF's CDF-5 format; convert it with nccopy -k nc4")
-    raise InputError(f"{path} is not a {FORMATS} file" if head else f"{path} is empty")
+    raise InputError(f"{path} is " + (f"not a {FORMATS} file" if path.stat().st_size else "empty"))

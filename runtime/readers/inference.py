@@ -12,17 +12,15 @@ from runtime.readers.store import Variable
 from runtime.spec import Spec
 
 # The orders that arrays come in. x is before y, and trajectories before time.
-ORDERS = [
-    spell(letters)
-    for letters in "ntcxy ntxyc nctxy nxytc ncxyt ntxy tcxy txyc nxyt txy xyt cxy xyc xy".split()  # noqa: SIM905
-]
+SPELLINGS = "ntcxy ntxyc nctxy nxytc ncxyt ntxy tcxy txyc nxyt txy xyt cxy xyc xy"
+ORDERS = [spell(letters) for letters in SPELLINGS.split()]
 FEW = 4  # with no engine to go by, an axis no longer than this is neither a grid's side nor time
 
 
 @dataclass(frozen=True)
 class Evidence:
     known: Order  # for each axis, what its name says
-    lengths: Mapping[str, int]  # of the arrays that look like the coordinates of time, x and y
+    lengths: Mapping[str, int]  # of the arrays that look like the coordinates of time and space
     convention: Order  # of the data set that the file looks like, if any
     spec: Spec | None
     check: Callable[[Order], object]  # raises if the channels do not fit
@@ -36,11 +34,16 @@ def stated(variable: Variable, order: Order) -> Order:
         raise InputError(f"{flag(order)} names {len(order)} axes, and {_shape(variable)}")
     options = [_spread(order, variable, drop) for drop in itertools.combinations(spare, extra)]
     # Of the ways to leave axes out, take one that makes the grid and time no axis of length 1.
-    return max(options, key=lambda o: sum(size(variable, o, r) > 1 for r in (X, Y, TIME, X, Y)))
+    return max(options, key=lambda o: sum(size(variable, o, r) > 1 for r in (X, Y, TIME)))
 
 
 def infer(variable: Variable, evidence: Evidence) -> Order:
     spec = evidence.spec
+    if len(variable.shape) == 5 and evidence.lengths.get(VERTICAL) in variable.shape[2:]:
+        raise InputError(
+            f"{_shape(variable)} and a z coordinate, and the grid must be 2-D; save one level, "
+            "or pass --axes to make each a channel"
+        )
     readings = _readings(variable, evidence)
     usual = _usual(variable, evidence)
     readings = [*usual, *(order for order in readings if order not in usual)]
@@ -113,7 +116,10 @@ def _usual(variable: Variable, evidence: Evidence) -> list[Order]:
 
 def _readings(variable: Variable, evidence: Evidence) -> list[Order]:
     known, shape = evidence.known, variable.shape
-    spare = [a for a, length in enumerate(shape) if length == 1 and known[a] not in ROLES]
+    # Of two axes with one role, such as a trajectory and its only member, the longer has it.
+    owners = {known[a]: a for a in sorted(range(len(shape)), key=lambda a: (shape[a], -a))}
+    kept = [axis for role, axis in owners.items() if role in ROLES]
+    spare = [axis for axis, length in enumerate(shape) if length == 1 and axis not in kept]
     if X in known or Y in known:
         return _completions(variable, known, spare)
     orders = ORDERS

@@ -13,7 +13,18 @@ from runtime.readers import coordinates, fields, inference, well
 from runtime.readers.coordinates import Coordinate
 from runtime.readers.fields import Channel, Field
 from runtime.readers.part import Part, Request
-from runtime.readers.roles import CHANNEL, ROLES, TIME, TRAJECTORY, Order, X, Y, role_of, spell
+from runtime.readers.roles import (
+    CHANNEL,
+    ROLES,
+    TIME,
+    TRAJECTORY,
+    VERTICAL,
+    Order,
+    X,
+    Y,
+    role_of,
+    spell,
+)
 from runtime.readers.store import Store, Variable, natural, plain
 
 PDEBENCH_FLOW = ("density", "pressure", "vx", "vy")
@@ -218,13 +229,13 @@ class Contents:
             v
             for v in small
             if role_of(v.base) == role
-            and not re.match("n[txy]$", v.base, re.IGNORECASE)  # a count
+            and not re.match("n[txyz]$", v.base, re.IGNORECASE)  # a count
             and (not v.dims or dim in v.dims)
         ]
 
     def _lengths(self, main: Variable) -> dict[str, int]:
         lengths: dict[str, int] = {}
-        for role in (TIME, X, Y):
+        for role in (TIME, X, Y, VERTICAL):
             for variable in self._coordinates(main, role, ""):
                 if variable.size == max(variable.shape, default=0) > 1:
                     lengths.setdefault(role, variable.size)

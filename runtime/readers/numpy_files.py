@@ -66,13 +66,11 @@ class NumpyStore(Store):
             if name not in self._inflated:
                 with np.load(self.path, allow_pickle=False) as archive:
                     self._inflated[name] = archive[name]
+                self.held_bytes += self._inflated[name].nbytes
             return self._inflated[name][index]
         variable, (offset, fortran) = self._variables[name], self._places[name]
-        order = "F" if fortran else "C"
-        array: np.ndarray = np.ndarray(
-            variable.shape, variable.dtype, self._map, offset, order=order
-        )  # type: ignore[call-overload]
-        values = np.array(array[index])
+        flat = np.frombuffer(self._map, variable.dtype, variable.size, offset)
+        values = np.array(flat.reshape(variable.shape, order="F" if fortran else "C")[index])
         self._map.madvise(mmap.MADV_DONTNEED)  # or every page ever read counts as our memory
         return values
 

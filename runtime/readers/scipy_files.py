@@ -52,6 +52,7 @@ class MatlabStore(Store):
         if name not in self._loaded:
             found = scipy.io.loadmat(self.path, appendmat=False, variable_names=[name])
             self._loaded[name] = found[name]
+            self.held_bytes += found[name].nbytes
         return self._loaded[name][index]
 
 

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -57,7 +58,7 @@ class Series:
     def read(self, rows: range, frames: range) -> np.ndarray:
         """Both ranges rise."""
         block = np.empty((len(rows), len(frames), *self.shape[2:]), np.float32)
-        frame_size = int(np.prod(self.shape[2:]))
+        frame_size = math.prod(self.shape[2:])
         frames_at_once = max(PIECE_VALUES // frame_size, 1)
         rows_at_once = max(frames_at_once // max(len(frames), 1), 1)
         for i in range(0, len(rows), rows_at_once):
@@ -65,6 +66,14 @@ class Series:
                 where = slice(i, i + rows_at_once), slice(j, j + frames_at_once)
                 self._fill(block[where], rows[where[0]], frames[where[1]])
         return block
+
+    def first_gaps(self) -> list[str]:
+        """What is wrong with the first frame, so that the user hears of land with all the rest."""
+        try:
+            self.read(range(1), range(1))
+        except InputError as error:
+            return [str(error)]
+        return []
 
     def _fill(self, block: np.ndarray, rows: range, frames: range) -> None:
         for number, places in self._crossed((rows, frames)[self.axis]):
@@ -100,7 +109,7 @@ class Series:
 
     def _stored(self, part: Part, field: Field, own: list[range], picks: list[int]) -> np.ndarray:
         """A field's stored values on the five axes, of length 1 where it is repeated."""
-        spans = {role: span for role, span in zip((TRAJECTORY, TIME), own, strict=True)}
+        spans = dict(zip((TRAJECTORY, TIME), own, strict=True))
         if field.order.count(CHANNEL) == 1:
             spans[CHANNEL] = range(min(picks), max(picks) + 1)
             picks = [pick - min(picks) for pick in picks]
@@ -115,7 +124,7 @@ class Series:
         if stored.dtype.kind not in "fiu":  # MATLAB lists complex arrays as plain ones
             raise InputError(f"{part.title} holds {stored.dtype} values, and frames must be real")
         axes = [[a for a, found in enumerate(field.order) if found == r] for r in (*ROLES, "")]
-        shape = [int(np.prod([stored.shape[a] for a in group])) for group in axes[:5]]
+        shape = [math.prod(stored.shape[a] for a in group) for group in axes[:5]]
         stored = stored.transpose([a for group in axes for a in group]).reshape(shape)
         if picks != list(range(shape[2])):
             stored = stored[:, :, picks]

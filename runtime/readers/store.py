@@ -41,6 +41,7 @@ class Store(ABC):
     """An open file. It closes when the last reference to it goes."""
 
     format: str
+    held_bytes = 0  # of arrays that could only be read whole, and are kept
     linked: tuple[Path, ...] = ()  # the other files that its arrays have been found to lie in
 
     @abstractmethod

@@ -14,6 +14,17 @@ from runtime.readers.sampling import Sampling
 from runtime.readers.series import Series
 
 ALL = slice(None)
+DESCRIBED = (
+    "shape",
+    "channels",
+    "units",
+    "dimensions",
+    "time_step",
+    "time_units",
+    "spacing",
+    "periodic",
+    "notes",
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -90,6 +101,34 @@ class Trajectories:
     def periodic(self) -> tuple[bool, bool] | None:
         """Along x and y; None where the file does not say."""
         return self._series.first.periodic
+
+    @property
+    def problems(self) -> tuple[str, ...]:
+        """What `ignore_coordinates` has let pass."""
+        return tuple(self._sampling.problems)
+
+    def describe(self) -> dict[str, Any]:
+        """How the data is read, in plain values. It reads one frame, to look for gaps."""
+        series, first = self._series, self._series.first
+        arrays = {channel.field.variable.name: channel.field for channel in first.channels}
+        return {
+            "format": series.opener(first.path).format,
+            "layout": first.layout or None,
+            "files": len(self.paths),
+            "arrays": [
+                {
+                    "name": name,
+                    "shape": field.variable.shape,
+                    "dtype": field.variable.dtype.name,
+                    "axes": field.order,
+                }
+                for name, field in arrays.items()
+            ],
+            "left_out": first.left_out,
+            **{name: getattr(self, name) for name in DESCRIBED},
+            "calendar": getattr(series.coordinates.get(TIME), "attrs", {}).get("calendar"),
+            "problems": [*self.problems, *series.first_gaps()],
+        }
 
     def __len__(self) -> int:
         return len(self._rows)

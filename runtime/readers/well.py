@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from runtime.errors import InputError
-from runtime.readers import coordinates, fields
+from runtime.readers import coordinates, fields, inference
 from runtime.readers.part import Part, Request
 from runtime.readers.roles import CHANNEL, ROLES, TIME, TRAJECTORY, Order, X, Y, role_of
 from runtime.readers.store import Store, listed
@@ -42,6 +42,8 @@ def describe(store: Store, path: Path, request: Request) -> Part:
                 f"{field.variable.name} has shape {field.variable.shape}, and {role} has {length}"
             )
     count, frames, _, x, y = (sizes.get(role, 0) for role in ROLES)
+    if request.spec and (x, y) != request.spec.grid:
+        raise inference.wrong_grid(channels[0].field.variable, [], request.spec)
     used = {channel.field.variable.name for channel in channels}
     return Part(
         path,

@@ -1,0 +1,150 @@
+"""Describe an engine or a data file, and say which back ends work on this machine."""
+
+import argparse
+import dataclasses
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from runtime import EngineError, InputError, Spec, _core, bundled, cli, readers
+from runtime.backends.survey import survey
+from runtime.readers import formats
+
+ENGINE_SUFFIXES = (".onnx", ".kernels", ".plan", ".safetensors")
+
+Lines = Iterator[tuple[str, str]]
+
+
+def open_engine_file(name: str) -> _core.EngineFile:
+    return _core.EngineFile(os.fsencode(bundled.resolve(name)))
+
+
+def describe_engine(name: str) -> dict[str, Any]:
+    """From the file alone, so it needs neither a GPU nor the engine's back end."""
+    file = open_engine_file(name)
+    stored = json.loads(file.metadata)
+    spec = dataclasses.asdict(Spec.of(file))
+    del spec["probe"]
+    built = stored.get("tensorrt", {})
+    targets = list(stored.get("program", {}).get("targets", ())) or [built.get("arch")]
+    return {
+        "path": str(bundled.resolve(name)),
+        "kind": file.kind,
+        "bytes": len(file.data),
+        **spec,
+        "targets": [target for target in targets if target],
+        "max_rows": stored.get("max_rows"),
+        "tensorrt": built or None,
+    }
+
+
+def describe_file(name: str, args: argparse.Namespace) -> dict[str, Any]:
+    path = bundled.resolve(name)
+    if not path.exists():
+        raise InputError(f"{name} is no file, and no bundled model ({', '.join(bundled.names())})")
+    if formats.identify(path) or path.suffix.lower() in formats.SUFFIXES:
+        spec = Spec.of(open_engine_file(args.engine)) if args.engine else None
+        data = readers.read(path, spec, args.axes, args.fields, ignore_coordinates=True)
+        return {"data": {"path": name, **data.describe()}}
+    try:
+        return {"engine": describe_engine(name)}
+    except EngineError as error:
+        if path.suffix.lower() in ENGINE_SUFFIXES:
+            raise
+        raise InputError(f"{name} is neither an engine nor a {formats.FORMATS} file") from error
+
+
+def sampling_lines(found: dict[str, Any]) -> Lines:
+    if found["time_step"]:
+        yield "time step", f"{found['time_step']:.6g} {found['time_units']}".strip()
+    if found["spacing"]:
+        yield "spacing", "{:.6g} along x, {:.6g} along y".format(*found["spacing"])
+
+
+def engine_lines(found: dict[str, Any]) -> Lines:
+    yield "engine", f"{found['path']} (dit.{found['kind']}, {found['bytes'] / 1e6:.1f} MB)"
+    if found["system"]:
+        yield "system", found["system"]
+    yield "grid", "{}×{}".format(*found["grid"])
+    for i, name in enumerate(found["channels"]):
+        text = f"{name}: mean {found['mean'][i]:.4g}, deviation {found['std'][i]:.4g}"
+        if found["minimum"] and found["maximum"]:
+            text += f", trained on {found['minimum'][i]:.4g} to {found['maximum'][i]:.4g}"
+        yield "channel", text
+    yield from sampling_lines(found)
+    mask = ", causal" * found["causal"]
+    yield "window", f"{found['context']} frames of context, {found['future']} predicted{mask}"
+    yield "DDIM steps", f"{found['ddim_steps']}{' only' * found['ddim_steps_fixed']}"
+    for entry in found["calibrations"]:
+        yield (
+            "calibration",
+            "τ = {tau:.3g} at {ddim_steps} DDIM steps, tolerance {tolerance:.3g}".format(**entry),
+        )
+    if not found["calibrations"]:
+        yield "calibration", "none, so steps are fixed and no frame is trusted"
+    if found["targets"]:
+        yield "built for", ", ".join(found["targets"])
+    if built := found["tensorrt"]:
+        yield "built by", f"{built.get('library')} {built.get('version')}"
+
+
+def data_lines(found: dict[str, Any]) -> Lines:
+    layout = f", {found['layout']} layout" if found["layout"] else ""
+    files = f", {found['files']} files" if found["files"] > 1 else ""
+    yield "data", f"{found['path']} ({found['format']}{layout}{files})"
+    for array in found["arrays"]:
+        axes = ", ".join(role or "-" for role in array["axes"])
+        yield "array", f"{array['name']} {array['dtype']} {array['shape']} = ({axes})".strip()
+    yield "read as", f"{found['shape']} = (trajectory, time, channel, x, y)"
+    pairs = zip(found["channels"] or (), found["units"], strict=False)
+    names = [name + (f" [{units}]" if units else "") for name, units in pairs]
+    yield "channels", ", ".join(names) or "not named"
+    if found["dimensions"] != ("time", "x", "y"):
+        yield "dimensions", "time is {}, x is {}, y is {}".format(*found["dimensions"])
+    yield from sampling_lines(found)
+    if found["calendar"]:
+        yield "calendar", found["calendar"]
+    if found["periodic"]:
+        axes = " and ".join(a for a, wraps in zip("xy", found["periodic"], strict=True) if wraps)
+        yield "periodic", axes or "no"
+    yield from (("note", text) for text in found["notes"])
+    yield from (("problem", text) for text in found["problems"])
+
+
+def show(report: dict[str, Any]) -> str:
+    blocks = [
+        "\n".join(f"{label:13}{text}" for label, text in lines(report[key]))
+        for key, lines in (("engine", engine_lines), ("data", data_lines))
+        if key in report
+    ]
+    rows = [{"name": "back end", "engine": "runs", "works": "works", "detail": ""}]
+    rows += [row | {"works": "yes" if row["works"] else "no"} for row in report["backends"]]
+    table = ("{name:19}{engine:13}{works:7}{detail}".format(**row).rstrip() for row in rows)
+    return "\n\n".join(
+        [*blocks, "\n".join(table), f"bundled models: {', '.join(report['bundled'])}"]
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m runtime.info", description=__doc__)
+    add = parser.add_argument
+    add(
+        "file",
+        nargs="?",
+        metavar="FILE",
+        help=f"an engine, a bundled model's name, or {readers.HELP}",
+    )
+    add("--engine", metavar="FILE", help="show the data as it would be read for this engine")
+    add("--json", action="store_true", help="print one JSON object")
+    readers.add_arguments(parser)
+    args = parser.parse_args()
+
+    name = args.file or args.engine
+    report = describe_file(name, args) if name else {}
+    report |= {"backends": list(map(dataclasses.asdict, survey())), "bundled": bundled.names()}
+    print(json.dumps(report) if args.json else show(report))
+
+
+if __name__ == "__main__":
+    cli.run(main)

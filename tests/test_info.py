@@ -1,0 +1,91 @@
+"""python -m runtime.info."""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from runtime import DeviceError
+from runtime.backends.survey import survey
+from runtime.spec import KEY
+from tests.commands import refusal, succeed
+from tests.test_readers_forms import dataset
+
+INFO = "runtime.info"
+
+
+@pytest.fixture(autouse=True)
+def without_a_gpu(tmp_path, monkeypatch):
+    def open_gpu(ordinal):
+        raise DeviceError("no NVIDIA driver was found")
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("runtime._core.open_gpu", open_gpu)
+
+
+def report(*arguments):
+    return json.loads(succeed(INFO, *arguments, "--json").out)
+
+
+def test_it_says_which_back_ends_work_and_why_not(monkeypatch):
+    monkeypatch.setitem(sys.modules, "runtime.backends.openvino", None)
+    found = {row["name"]: row for row in report()["backends"]}
+    assert [name for name, row in found.items() if row["works"]] == ["ONNX Runtime CPU"]
+    assert "'.[openvino]'" in found["OpenVINO"]["detail"]
+    assert "no NVIDIA driver" in found["Triton kernels"]["detail"]
+    assert "no NVIDIA driver" in succeed(INFO).out
+
+
+def test_a_gpu_is_named(monkeypatch):
+    gpu = SimpleNamespace(name="H100", capability=(9, 0))
+    monkeypatch.setattr("runtime._core.open_gpu", lambda ordinal: gpu)
+    monkeypatch.setattr("runtime.backends.survey.Engine", lambda *_, **__: None)
+    monkeypatch.setattr("runtime.backends.tensorrt.installed", lambda name: False)
+    found = {finding.name: finding for finding in survey()}
+    assert (found["Triton kernels"].works, found["Triton kernels"].detail) == (True, "H100, sm_90")
+    assert "'.[tensorrt]'" in found["TensorRT"].detail
+
+
+def test_every_kind_of_engine_is_described_without_a_gpu(small, small_onnx, tmp_path):
+    kernels = small.spec.to_json(program={"targets": {"sm_80": {}, "sm_90": {}}})
+    safetensors.numpy.save_file({}, "dit.kernels", {KEY: kernels})
+    plan = small.spec.to_json(tensorrt={"library": "tensorrt", "version": "11", "arch": "sm_89"})
+    (tmp_path / "dit.plan").write_text(f"ftrt {plan}")
+    for path, kind, targets in [
+        (small_onnx, "onnx", []),
+        ("dit.kernels", "kernels", ["sm_80", "sm_90"]),
+        ("dit.plan", "plan", ["sm_89"]),
+    ]:
+        engine = report(path)["engine"]
+        assert (engine["kind"], engine["targets"], engine["grid"]) == (kind, targets, [12, 20])
+        text = succeed(INFO, path).out
+        assert all(word in text for word in ["12×20", "τ = 1e+03 at 3 DDIM steps", *targets])
+    assert report("cahn-hilliard")["engine"]["grid"] == [64, 64]
+
+
+def test_data_is_described_with_its_problems(small_onnx):
+    found = dataset(np.ones((3, 4, 3, 12, 20)), "uvw").assign_coords(time=[0.0, 1, 2, 4])
+    found.u[0, 0, 0, 0] = np.nan
+    found.transpose(..., "y", "x").to_netcdf("a.nc")
+    data = report("a.nc")["data"]
+    assert (data["shape"], data["channels"]) == ([3, 4, 3, 12, 20], ["u", "v", "w"])
+    assert data["arrays"][0]["axes"] == ["trajectory", "time", "y", "x"]
+    assert data["spacing"] == [0.5, 0.25]
+    text = succeed(INFO, "a.nc").out
+    assert "uneven steps" in text and "fill value" in text
+    assert "this engine takes 2 channels" in refusal(INFO, "a.nc", "--engine", small_onnx)
+    assert report("a.nc", "--engine", small_onnx, "--fields=w,v")["data"]["channels"] == ["w", "v"]
+
+
+def test_mistakes_are_named(small, tmp_path):
+    np.save("cube.npy", np.ones((8, 8, 8)))
+    small.save(tmp_path / "model.safetensors")
+    (tmp_path / "table.csv").write_text("1,2\n")
+    assert "--axes time,x,y" in refusal(INFO, "cube.npy")
+    assert report("cube.npy", "--axes=time,x,y")["data"]["shape"] == [1, 8, 1, 8, 8]
+    assert "python -m export" in refusal(INFO, "model.safetensors")
+    assert "neither an engine nor" in refusal(INFO, "table.csv")
+    assert "cahn-hilliard" in refusal(INFO, "nothing")
