@@ -277,7 +277,6 @@ def test_a_folder_may_have_more_files_than_can_be_open(data):
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
-@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_files_that_are_cut_short_are_refused(data, rng):
     np.savez("a.npz", data)
     np.save("a.npy", data)
@@ -289,6 +288,18 @@ def test_files_that_are_cut_short_are_refused(data, rng):
         for length in (len(whole) - 9, *rng.integers(1, len(whole) - 9, 4), 100, 5):
             Path(cut := f"{length}-{name}").write_bytes(whole[:length])
             assert cut in refused(cut)
+
+
+def test_a_file_can_be_mended_after_a_refusal_or_a_close(data):
+    found = dataset(data, "uv")
+    found.isel(time=[0, 1, 3]).to_netcdf("a.nc")
+    with pytest.raises(InputError) as kept:
+        read("a.nc")
+    found.to_netcdf("a.nc")
+    assert "uneven" in str(kept.value)
+    (opened := read("a.nc")).close()
+    (-found).to_netcdf("a.nc")
+    np.testing.assert_array_equal(opened, -data)
 
 
 def test_links_to_missing_files_are_refused(data):

@@ -71,13 +71,23 @@ def read(
         spec, roles.parse_axes(axes) if axes else (), tuple(roles.split(fields or ()))
     )
     opener = formats.OpenFiles()
+    try:
+        return _read(Path(path), request, opener, ignore_coordinates)
+    except InputError:
+        opener.close()  # or a notebook's traceback would lock the file that the user must now mend
+        raise
+
+
+def _read(
+    path: Path, request: Request, opener: formats.OpenFiles, ignore_coordinates: bool
+) -> Trajectories:
     parts, paths = list[Part](), list[Path]()
-    for file in formats.list_files(Path(path)):
+    for file in formats.list_files(path):
         store = opener(file)
         parts += _describe(store, file, request, parts[0] if parts else None)
         paths += [file, *store.linked]
     series = Series(parts, opener)
-    measured = sampling.measure(series, spec)
+    measured = sampling.measure(series, request.spec)
     if measured.problems and not ignore_coordinates:
         uneven = (
             f"{path}: {'; '.join(measured.problems)}. Resample the data; or, if that is close "
@@ -93,8 +103,9 @@ def wrap(array: np.ndarray | Trajectories) -> Trajectories:
     """An array with the five axes, behind the same interface and checks as a file."""
     if isinstance(array, Trajectories):
         return array
-    store, request = ArrayStore(array), Request(None, roles.ROLES, ())
-    series = Series(_describe(store, Path("the input"), request, None), lambda _: store)
+    store, name = ArrayStore(array), Path("the input")
+    parts = _describe(store, name, Request(None, roles.ROLES, ()), None)
+    series = Series(parts, formats.OpenFiles({name: store}))
     rows, frames = map(range, series.shape[:2])
     return Trajectories(series, sampling.measure(series, None), rows, frames, ())
 

@@ -12,6 +12,7 @@ from runtime.readers.roles import CHANNEL, Order
 from runtime.readers.store import Variable
 from runtime.spec import Spec
 
+MOST_CHANNELS = 4096  # of one array; a longer axis is something else
 SPLITS = {"train", "training", "val", "valid", "validation", "test"}
 
 
@@ -58,6 +59,8 @@ def make_field(
     variable: Variable, order: Order, labels: Sequence[str] = (), units: Sequence[str] = ()
 ) -> Field:
     count = size(variable, order, CHANNEL)
+    if count > MOST_CHANNELS:
+        raise InputError(f"it has {count} channels, and the limit is {MOST_CHANNELS}; check --axes")
     if len(labels) != count:
         base = "" if is_placeholder(variable.base) else variable.base
         labels = [base] if count == 1 else [""] * count

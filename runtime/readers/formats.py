@@ -2,7 +2,6 @@
 
 import resource
 import threading
-from collections.abc import Callable
 from pathlib import Path
 
 from runtime.errors import InputError
@@ -22,8 +21,6 @@ MARKS = {
     b"MATLAB 7.3": "mat73",
 }
 MOST_OPEN_FILES, MOST_HELD_BYTES = 256, 2**30
-
-Opener = Callable[[Path], Store]
 
 
 def is_zarr(path: Path) -> bool:
@@ -47,10 +44,10 @@ def list_files(path: Path) -> list[Path]:
 class OpenFiles:
     """Keeps the files last used open, well within the process's limit and a bound on memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, stores: dict[Path, Store] | None = None) -> None:
         # A mapped file may take two descriptors, and a program may read several data sets.
         self._most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8, MOST_OPEN_FILES)
-        self._stores: dict[Path, Store] = {}  # the last used comes last
+        self._stores = stores or {}  # the last used comes last
         self._lock = threading.Lock()
 
     def __call__(self, path: Path) -> Store:
@@ -62,6 +59,11 @@ class OpenFiles:
                 held -= stores.pop(next(iter(stores))).held_bytes
             stores[path] = store
         return store
+
+    def close(self) -> None:
+        with self._lock:
+            while self._stores:
+                self._stores.popitem()[1].close()
 
 
 def identify(path: Path) -> str:

@@ -25,6 +25,9 @@ class Hdf5Store(Store):
         netcdf = "_NCProperties" in self._file.attrs or path.suffix.lower() in (".nc", ".nc4")
         self.format = "NetCDF-4" if netcdf else "HDF5"
 
+    def close(self) -> None:
+        self._file.close()
+
     def members(self, group: str = "") -> list[str]:
         node = self._file[group or "/"]
         names = [name for name in node if not name.startswith("#")]  # MATLAB's own

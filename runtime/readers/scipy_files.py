@@ -9,11 +9,17 @@ import scipy.io
 from runtime.readers.store import Index, Store, Variable, plain
 
 
+class MappedNetcdf(scipy.io.netcdf_file):
+    def __del__(self) -> None:
+        """The map goes with its last view. SciPy would warn if a traceback still held one."""
+
+
 class Netcdf3Store(Store):
     format = "NetCDF-3"
 
     def __init__(self, path: Path) -> None:
-        self._file = scipy.io.netcdf_file(path, mmap=True)
+        with path.open("rb") as file:
+            self._file = MappedNetcdf(file, mmap=True)
 
     def names(self, group: str = "") -> list[str]:
         return list(self._file.variables)

@@ -11,7 +11,7 @@ from runtime.errors import InputError
 from runtime.readers import coordinates, values
 from runtime.readers.coordinates import Coordinate, Step
 from runtime.readers.fields import Field
-from runtime.readers.formats import Opener
+from runtime.readers.formats import OpenFiles
 from runtime.readers.part import Part
 from runtime.readers.roles import CHANNEL, ROLES, TIME, TRAJECTORY, X, Y
 from runtime.readers.store import blame
@@ -22,7 +22,7 @@ PIECE_VALUES = 2**22  # read at once, which bounds the memory beside the result
 class Series:
     """Parts follow each other as trajectories, or in time if they are frames or carry on."""
 
-    def __init__(self, parts: list[Part], opener: Opener) -> None:
+    def __init__(self, parts: list[Part], opener: OpenFiles) -> None:
         self.parts, self.opener, self.first = parts, opener, parts[0]
         times = self._times()
         self.axis = 1 if len(parts) > 1 and _follow_in_time(parts, times) else 0

@@ -62,6 +62,9 @@ class Store(ABC):
     def is_group(self, name: str) -> bool:
         return False
 
+    def close(self) -> None:  # noqa: B027
+        """Let go of any lock on the file."""
+
     def attrs(self, group: str) -> Mapping[str, Any]:
         return {}
 

@@ -130,6 +130,11 @@ class Trajectories:
             "problems": [*self.problems, *series.first_gaps()],
         }
 
+    def close(self) -> None:
+        """Unlock the files now, so that they can be written. A later read opens them again."""
+        if self.paths:
+            self._series.opener.close()
+
     def __len__(self) -> int:
         return len(self._rows)
 
