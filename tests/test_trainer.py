@@ -47,14 +47,14 @@ def train_until_signalled(name, arguments):
     """In a process of its own. SIGKILL runs no handler, so there the last periodic save counts."""
     program = f"""
 import signal
-from training import train
-step = train.Trainer.step
+from training import command, train
+step = command.Trainer.step
 def counted(trainer):
     step(trainer)
     if trainer.steps == 4:
         signal.raise_signal(signal.{name})
-train.Trainer.step = counted
-train.SAVE_SECONDS = {0 if name == "SIGKILL" else 10**6}
+command.Trainer.step = counted
+command.SAVE_SECONDS = {0 if name == "SIGKILL" else 10**6}
 train.main()
 """
     command = [sys.executable, "-c", program, *arguments]
@@ -110,7 +110,7 @@ def test_the_kept_weights_are_the_moving_average(data, ema):
 
 def test_a_budget_in_minutes_ends_the_run(data, monkeypatch):
     ticks = iter(range(0, 10**6, 10))
-    monkeypatch.setattr("training.train.time", type("Clock", (), {"monotonic": ticks.__next__}))
+    monkeypatch.setattr("training.command.time", type("Clock", (), {"monotonic": ticks.__next__}))
     succeed(*TRAIN, "--output=model.safetensors", "--minutes=1.5")
     recipe = Checkpoint.load(Path("model.safetensors")).recipe
     assert (recipe["steps"], recipe["steps_taken"], recipe["minutes_taken"]) == (None, 9, 1.5)

@@ -1,6 +1,7 @@
 """Normalisation, the validation split, and random windows. No more than a piece is read at once."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -85,16 +86,38 @@ class Examples:
 
     def batch(self, numbers: range) -> list[Tensor]:
         """The normalised context and future, the levels and the noise, for `diffusion.loss`."""
-        examples = [self._example(np.random.default_rng([self.seed, n])) for n in numbers]
+        return self._stack(self._window, numbers)
+
+    def pairs(self, numbers: range) -> list[Tensor]:
+        """The context, truth, steps and noise of two windows in a row, for `distillation.loss`."""
+        return self._stack(self._pair, numbers)
+
+    def _stack(self, draw: Callable[[np.random.Generator], tuple], numbers: range) -> list[Tensor]:
+        examples = [draw(np.random.default_rng([self.seed, n])) for n in numbers]
         return [
             torch.from_numpy(np.array(part, np.float32)) for part in zip(*examples, strict=True)
         ]
 
-    def _example(self, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+    def _window(self, rng: np.random.Generator) -> tuple:
+        context, future = self._frames(self.config.frames, rng)
+        levels = diffusion.draw_levels(self.config.future, rng)
+        return context, future, levels, rng.standard_normal(future.shape, np.float32)
+
+    def _pair(self, rng: np.random.Generator) -> tuple:
+        config = self.config
+        # Long steps come up more often: they leave the largest errors in the context.
+        step = math.ceil(config.future * rng.random() ** (1 / 3))
+        step = min(step, self.data.shape[1] - config.frames)
+        context, future = self._frames(config.frames + step, rng)
+        truth = np.stack([future[: config.future], future[step:]])
+        return context, truth, step, rng.standard_normal(truth.shape, np.float32)
+
+    def _frames(self, count: int, rng: np.random.Generator) -> list[np.ndarray]:
+        """`count` normalised frames in a row, cut into the context and the rest."""
         config = self.config
         # Early frames come up more often: their errors have the longest to grow.
-        start = int(rng.random() ** 2 * (self.data.shape[1] - config.frames + 1))
-        window = self.data[rng.integers(len(self.data)), start : start + config.frames]
+        start = int(rng.random() ** 2 * (self.data.shape[1] - count + 1))
+        window = self.data[rng.integers(len(self.data)), start : start + count]
         if "shift" in self.symmetries:
             window = np.roll(
                 window, tuple(rng.integers(config.grid) * config.periodic), axis=(2, 3)
@@ -104,6 +127,4 @@ class Examples:
         if "transpose" in self.symmetries and rng.random() < 0.5:
             window = window.swapaxes(2, 3)
         mean, std = (np.reshape(values, (-1, 1, 1)) for values in (self.mean, self.std))
-        context, future = np.split((window - mean) / std, [config.context])
-        levels = diffusion.draw_levels(config.future, rng)
-        return context, future, levels, rng.standard_normal(future.shape, np.float32)
+        return np.split((window - mean) / std, [config.context])

@@ -8,6 +8,8 @@ from torch import Tensor
 
 SHARED_LEVEL_FRACTION = 0.5
 
+Network = Callable[[Tensor, Tensor, Tensor], Tensor]  # v from the context, x and the levels
+
 
 def draw_levels(future: int, rng: np.random.Generator) -> np.ndarray:
     """Each future frame's noise level in [0, 1]. High ones decide the forecast, and come up more.
@@ -19,7 +21,7 @@ def draw_levels(future: int, rng: np.random.Generator) -> np.ndarray:
 
 
 def loss(
-    model: Callable[[Tensor, Tensor, Tensor], Tensor],
+    model: Network,
     context: Tensor,
     future: Tensor,
     levels: Tensor,
@@ -30,3 +32,12 @@ def loss(
     alpha, sigma = angle.cos(), angle.sin()
     v = model(context, alpha * future + sigma * noise, levels)
     return (v - (alpha * noise - sigma * future)).square().mean()
+
+
+def sample(model: Network, context: Tensor, noise: Tensor, ddim_steps: int) -> Tensor:
+    """The core's DDIM loop, for gradients to pass through."""
+    x, turn = noise, math.pi / 2 / ddim_steps
+    for step in range(ddim_steps, 0, -1):
+        v = model(context, x, x.new_full((1, 1), step / ddim_steps))
+        x = math.cos(turn) * x - math.sin(turn) * v
+    return x

@@ -1,16 +1,27 @@
 """Named model sizes, and the recipe that trains them."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 # Fields of `training.model.Config`. The data gives the grid and the channels.
 PRESETS: dict[str, dict[str, Any]] = {
     "tokens-640": {"patch": 8},
     "tokens-2560": {"patch": 4},
     "tiny": {"patch": 8, "width": 64, "depth": 2, "heads": 2},
+    "anisotropic-diffusion": {"patch": 16, "depth": 4, "mask": "causal", "periodic": (True, True)},
+    "cahn-hilliard": {"patch": 8, "mask": "causal", "periodic": (True, True)},
+    "gray-scott": {"patch": 8, "depth": 6, "mask": "causal", "periodic": (True, True)},
+    "turbulent-layer": {"patch": 8, "depth": 6, "mask": "causal", "periodic": (True, False)},
 }
 
 SYMMETRIES = ("shift", "flip", "transpose")
+# The presets that are named after a system, and so know its symmetries.
+SYSTEM_SYMMETRIES: dict[str, tuple[str, ...]] = {
+    "anisotropic-diffusion": ("shift",),
+    "cahn-hilliard": SYMMETRIES,
+    "gray-scott": SYMMETRIES,
+    "turbulent-layer": ("shift",),
+}
 DEFAULT_STEPS = 2000
 
 
@@ -27,3 +38,9 @@ class Recipe:
     validation: float = 0.05  # the share of the data that is held out
     seed: int = 0
     symmetries: tuple[str, ...] = ()
+    objective: Literal["diffusion", "regression", "distillation"] = "diffusion"
+    ddim_steps: int | None = None  # the one S that the other two objectives train for
+
+
+# An example is two windows here. The model is trained already, so the rates are lower.
+DISTILLATION = Recipe(batch=4, muon_rate=2e-3, adam_rate=1.5e-3, objective="distillation")

@@ -1,175 +1,67 @@
 """Train a DiT on trajectories and write its checkpoint. For several GPUs, use torchrun."""
 
 import argparse
-import math
-import signal
-import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 
-from runtime import cli, files, readers
-from runtime.errors import DeviceError, InputError
-from training.presets import DEFAULT_STEPS, PRESETS, SYMMETRIES, Recipe
+from runtime import cli, readers
+from runtime.errors import InputError
+from training.presets import PRESETS, SYMMETRIES, SYSTEM_SYMMETRIES, Recipe
 
 with cli.needs_extra("export"):
-    import torch
-
-    from training import ranks
-    from training.checkpoint import Checkpoint
+    from training import command
     from training.model import Config
-    from training.trainer import Trainer
-
-SAVE_SECONDS = 60
-
-
-@contextmanager
-def stop_requests() -> Iterator[list[int]]:
-    """Collects Ctrl-C and SIGTERM, so that the step under way can end and be saved."""
-    received: list[int] = []
-    signals = (signal.SIGINT, signal.SIGTERM)
-    before = [
-        signal.signal(number, lambda number, _: received.append(number)) for number in signals
-    ]
-    try:
-        yield received
-    finally:
-        for number, handler in zip(signals, before, strict=True):
-            signal.signal(number, handler)
-
-
-def run(trainer: Trainer, state: Path) -> bool:
-    """Train until the budget is spent or a signal comes, and return whether it is spent."""
-    first_rank = trainer.ranks.rank == 0
-    saved_at, validation = trainer.seconds, None
-    layout = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
-    bar = cli.progress_bar(
-        1, "run", initial=trainer.progress, bar_format=layout, disable=not first_rank
-    )
-    with bar, stop_requests() as requests:
-        clock = time.monotonic()
-        while trainer.progress < 1:
-            trainer.step()
-            clock, before = time.monotonic(), clock
-            # All ranks go by the first one's clock, and stop together.
-            seconds, stop = trainer.ranks.total((clock - before) * first_rank, len(requests))
-            trainer.seconds += seconds
-            if first_rank and (stop or trainer.seconds - saved_at >= SAVE_SECONDS):
-                trainer.save_state(state)
-                saved_at, validation = trainer.seconds, validation if stop else trainer.validate()
-            if stop:
-                return False
-            text = f"step {trainer.steps}, loss {trainer.loss:.4f}"
-            bar.set_postfix_str(
-                text + (f", validation {validation:.4f}" if validation else ""), False
-            )
-            bar.update(trainer.progress - bar.n)
-    return True
-
-
-def finish(checkpoint: Checkpoint, output: Path) -> None:
-    checkpoint.save(output)
-    record = checkpoint.recipe
-    validation = f", validation {record['validation_loss']:.4f}" if record["validation"] else ""
-    print(
-        f"wrote {output} after {record['steps_taken']} steps: loss {record['loss']:.4f}{validation}"
-    )
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m training.train", description=__doc__)
     add, default = parser.add_argument, "default: %(default)s"
-    add("--data", type=Path, required=True, help=readers.HELP)
-    add("--output", type=Path, required=True, help="a .safetensors file")
     add("--preset", choices=PRESETS, default="tokens-640", help=default)
-    add("--mask", choices=("full", "causal"), default="full", help=default)
+    add("--mask", choices=("full", "causal"), help="default: full, or causal in a system's preset")
+    add("--loss", choices=("diffusion", "regression"), default="diffusion", help=default)
     add("--context", type=cli.positive, default=Config.context, metavar="C", help=default)
     add("--future", type=cli.positive, default=Config.future, metavar="F", help=default)
-    add("--channels", nargs="+", metavar="NAME", help="a name for each channel")
-    add("--periodic", nargs="+", choices=("x", "y"), default=(), help="the periodic axes")
-    add("--symmetries", nargs="+", choices=SYMMETRIES, default=(), help="to augment scalar fields")
-    add("--steps", type=cli.positive, help=f"default: {DEFAULT_STEPS}, unless --minutes is given")
-    add("--minutes", type=float, help="a budget in time")
-    add("--batch", type=cli.positive, default=Recipe.batch, help=f"over all ranks; {default}")
-    add(
-        "--validation", type=float, default=Recipe.validation, help=f"the share held out; {default}"
-    )
-    add(
-        "--ema",
-        type=float,
-        default=Recipe.ema,
-        help=f"the decay of the weights' average; {default}",
-    )
-    add("--seed", type=cli.natural, default=Recipe.seed)
-    add("--device", help="cpu or cuda:N; default: a GPU if there is one")
-    add("--compile", action="store_true", help="use torch.compile, which pays on long runs")
-    add("--overwrite", action="store_true", help="replace the output, and any run left unfinished")
-    add("--resume", action="store_true", help="go on with the run that this command began")
-    readers.add_arguments(parser)
-    args = parser.parse_args()
-    if not (0 <= args.validation < 1 and 0 <= args.ema < 1):
-        parser.error("--validation and --ema must be at least 0 and under 1")
-    if args.minutes is not None and not 0 < args.minutes < math.inf:
-        parser.error("--minutes must be positive")
-    return args
+    add("--channels", nargs="+", metavar="NAME", help="a name for each; default: the file's")
+    add("--periodic", nargs="*", choices=("x", "y"), help="default: as the file or preset says")
+    add("--symmetries", nargs="*", choices=SYMMETRIES, help="to augment scalar fields")
+    return command.parse_arguments(parser, Recipe())
 
 
 def main() -> None:
     args = parse_arguments()
-    files.check_output(args.output, [".safetensors"], args.overwrite, [args.data])
-    state = args.output.with_name(f"{args.output.name}.unfinished")
-    if args.resume and not state.exists():
-        raise InputError(f"there is nothing to resume: {state} does not exist")
-    if state.exists() and not (args.resume or args.overwrite):
-        raise InputError(
-            f"{state} holds an unfinished run; pass --resume, or --overwrite to start anew"
-        )
-    device = ranks.choose_device(args.device)
+    command.check_output(args)
     data = readers.from_arguments(args.data, args)
     channels = tuple(
         args.channels or data.channels or (f"channel_{index}" for index in range(data.shape[2]))
     )
     if len(channels) != data.shape[2]:
         raise InputError(f"--channels gives {len(channels)} names for {data.shape[2]} channels")
+    periodic = data.periodic
+    if args.periodic is not None:
+        periodic = "x" in args.periodic, "y" in args.periodic
+    chosen = {"mask": args.mask, "periodic": periodic}
     config = Config(
         grid=(data.shape[3], data.shape[4]),
         channels=len(channels),
         context=args.context,
         future=args.future,
-        mask=args.mask,
-        periodic=("x" in args.periodic, "y" in args.periodic),
-        **PRESETS[args.preset],
+        **PRESETS[args.preset] | {name: value for name, value in chosen.items() if value},
     )
+    symmetries = SYSTEM_SYMMETRIES.get(args.preset, ())
     recipe = Recipe(
-        steps=args.steps or (None if args.minutes else DEFAULT_STEPS),
-        symmetries=tuple(args.symmetries),
-        **{name: getattr(args, name) for name in ("minutes", "batch", "ema", "validation", "seed")},
+        symmetries=symmetries if args.symmetries is None else tuple(args.symmetries),
+        objective=args.loss,
+        ddim_steps=1 if args.loss == "regression" else None,
     )
-
-    def train(place: ranks.Ranks) -> None:
-        if place.rank == 0:
-            sizes = "{} trajectories of {} frames, {} channels, a {}×{} grid"
-            print(f"{sizes.format(*data.shape)}, on {device}", file=sys.stderr)
-        trainer = Trainer(data, config, recipe, place, args.compile)
-        if args.resume:
-            trainer.load_state(state)
-        finished = run(trainer, state)
-        if finished and place.rank == 0:
-            finish(trainer.checkpoint(channels), args.output)
-            state.unlink(missing_ok=True)
-        place.total(0)  # torchrun ends every rank when one fails, so none leaves before the write
-        if not finished:
-            sys.exit(f"stopped after {trainer.steps} steps; repeat the command with --resume")
-
-    torch.set_flush_denormal(True)
-    try:
-        with ranks.join(device) as place:
-            train(place)
-    except torch.OutOfMemoryError as error:
-        raise DeviceError(f"{device} is out of memory; lower --batch") from error
-    finally:
-        torch.set_flush_denormal(False)
+    command.execute(
+        args,
+        data,
+        config,
+        recipe,
+        channels,
+        system=args.preset if args.preset in SYSTEM_SYMMETRIES else "",
+        time_step=data.time_step,
+        time_units=data.time_units,
+        spacing=data.spacing,
+    )
 
 
 if __name__ == "__main__":

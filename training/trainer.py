@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import json
 import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from runtime import files
 from runtime.errors import InputError
 from runtime.readers import Trajectories
 from runtime.spec import Spec
-from training import diffusion
+from training import diffusion, distillation
 from training.checkpoint import Checkpoint
 from training.data import Examples, channel_statistics, check_symmetries, hold_out
 from training.model import Config, DiT
@@ -57,28 +56,35 @@ class Trainer:
     def __init__(
         self,
         data: np.ndarray | Trajectories,
-        config: Config,
+        start: Config | Checkpoint,
         recipe: Recipe,
         ranks: Ranks,
         compiled: bool = False,
     ) -> None:
+        """`start` is the shape of a new model, or a trained one, which keeps its normalisation."""
+        self.parent = start if isinstance(start, Checkpoint) else None
+        config = start.model.config if isinstance(start, Checkpoint) else start
         if recipe.batch % ranks.count:
             raise InputError(f"--batch {recipe.batch} does not divide among {ranks.count} ranks")
         check_symmetries(recipe.symmetries, config)
         seen, unseen = hold_out(data, recipe.validation, config.frames)
         self.statistics = channel_statistics(data)
-        scale = self.statistics.mean, self.statistics.std
+        source = self.parent.spec if self.parent else self.statistics
+        scale = source.mean, source.std
         self.config, self.recipe, self.ranks, self.data_shape = config, recipe, ranks, data.shape
         self.examples = Examples(seen, config, *scale, recipe.symmetries, recipe.seed)
         self.held_out = None if unseen is None else Examples(unseen, config, *scale)
 
         torch.manual_seed(recipe.seed)
-        self.model = DiT(config).to(ranks.device)
+        self.model = copy.deepcopy(self.parent.model) if self.parent else DiT(config)
+        self.model.to(ranks.device)
         self.average = copy.deepcopy(self.model).requires_grad_(False).eval()
         if compiled:
             for block in self.model.blocks:
                 block.compile(dynamic=False)
-        self.network = DistributedDataParallel(self.model) if ranks.count > 1 else self.model
+        self.network: diffusion.Network = self.model
+        if ranks.count > 1:
+            self.network = DistributedDataParallel(self.model, broadcast_buffers=False)
         self.optimizers = make_optimizers(self.model, recipe)
         self.bf16 = has_bf16(ranks.device)
         self.steps, self.seconds, self.loss = 0, 0.0, 0.0
@@ -121,14 +127,25 @@ class Trainer:
             self._loss(self.average, self.held_out, b).item() * len(b) for b in batches
         ) / len(numbers)
 
-    def _loss(self, network: Callable[..., Tensor], examples: Examples, numbers: range) -> Tensor:
-        device = self.ranks.device
+    def _loss(self, network: diffusion.Network, examples: Examples, numbers: range) -> Tensor:
+        device, recipe = self.ranks.device, self.recipe
         with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16):
-            return diffusion.loss(network, *(t.to(device) for t in examples.batch(numbers)))
+            if recipe.objective == "distillation":
+                pairs = (t.to(device) for t in examples.pairs(numbers))
+                return distillation.loss(network, recipe.ddim_steps or 1, *pairs)
+            context, future, levels, noise = (t.to(device) for t in examples.batch(numbers))
+            if recipe.objective == "regression":  # Eq. 2: at level 1, v is minus the future
+                levels = torch.ones_like(levels)
+            return diffusion.loss(network, context, future, levels, noise)
 
-    def checkpoint(self, channels: tuple[str, ...]) -> Checkpoint:
-        config = self.config
-        spec = Spec(config.grid, channels, config.context, config.future, *self.statistics)
+    def checkpoint(self, channels: tuple[str, ...], **facts: Any) -> Checkpoint:
+        """`facts` are further fields of a new model's spec."""
+        config, parent = self.config, self.parent
+        spec = Spec(config.grid, channels, config.context, config.future, *self.statistics, **facts)
+        if parent:
+            spec = dataclasses.replace(parent.spec, calibrations=(), probe=())
+        if steps := self.recipe.ddim_steps:
+            spec = dataclasses.replace(spec, ddim_steps=steps, ddim_steps_fixed=True)
         record = dataclasses.asdict(self.recipe) | {
             "data_shape": self.data_shape,
             "steps_taken": self.steps,
@@ -136,12 +153,16 @@ class Trainer:
             "loss": self.loss,
             "validation_loss": self.validate(),
         }
+        if parent:
+            minutes = self.seconds / 60 + parent.recipe.get("minutes_taken", 0)
+            record |= {"minutes_taken": round(minutes, 1), "parent": parent.recipe}
         return Checkpoint(copy.deepcopy(self.average).cpu(), spec, record)
 
     def _settings(self) -> dict[str, Any]:
         """What a resumed run must share with the first, as JSON gives it back."""
         data = {
             "data": (self.data_shape, self.statistics),
+            "model": self.parent and self.parent.recipe,
             "format": STATE_FORMAT,
         }
         return json.loads(
@@ -168,9 +189,8 @@ class Trainer:
                 facts = json.loads((file.metadata() or {})[STATE_KEY])
         except (safetensors.SafetensorError, KeyError, ValueError) as error:
             raise InputError(f"{path} is not a whole training state: {error}") from error
-        if changed := [
-            key for key, value in self._settings().items() if facts["settings"].get(key) != value
-        ]:
+        stored = {"objective": Recipe.objective} | facts["settings"]
+        if changed := [key for key, value in self._settings().items() if stored.get(key) != value]:
             raise InputError(
                 f"{path} is from a run with another {' and '.join(changed)}; repeat its command"
             )

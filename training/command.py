@@ -1,0 +1,164 @@
+"""What `train` and `distill` share: their flags, and a run that can be stopped and resumed."""
+
+import argparse
+import dataclasses
+import math
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from runtime import cli, files, readers
+from runtime.errors import DeviceError, InputError
+from training import ranks
+from training.checkpoint import Checkpoint
+from training.model import Config
+from training.presets import DEFAULT_STEPS, Recipe
+from training.trainer import Trainer
+
+SAVE_SECONDS = 60
+
+
+@contextmanager
+def stop_requests() -> Iterator[list[int]]:
+    """Collects Ctrl-C and SIGTERM, so that the step under way can end and be saved."""
+    received: list[int] = []
+    signals = (signal.SIGINT, signal.SIGTERM)
+    before = [
+        signal.signal(number, lambda number, _: received.append(number)) for number in signals
+    ]
+    try:
+        yield received
+    finally:
+        for number, handler in zip(signals, before, strict=True):
+            signal.signal(number, handler)
+
+
+def run(trainer: Trainer, state: Path) -> bool:
+    """Train until the budget is spent or a signal comes, and return whether it is spent."""
+    first_rank = trainer.ranks.rank == 0
+    saved_at, validation = trainer.seconds, None
+    layout = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
+    bar = cli.progress_bar(
+        1, "run", initial=trainer.progress, bar_format=layout, disable=not first_rank
+    )
+    with bar, stop_requests() as requests:
+        clock = time.monotonic()
+        while trainer.progress < 1:
+            trainer.step()
+            clock, before = time.monotonic(), clock
+            # All ranks go by the first one's clock, and stop together.
+            seconds, stop = trainer.ranks.total((clock - before) * first_rank, len(requests))
+            trainer.seconds += seconds
+            if first_rank and (stop or trainer.seconds - saved_at >= SAVE_SECONDS):
+                trainer.save_state(state)
+                saved_at, validation = trainer.seconds, validation if stop else trainer.validate()
+            if stop:
+                return False
+            text = f"step {trainer.steps}, loss {trainer.loss:.4f}"
+            bar.set_postfix_str(
+                text + (f", validation {validation:.4f}" if validation else ""), False
+            )
+            bar.update(trainer.progress - bar.n)
+    return True
+
+
+def finish(checkpoint: Checkpoint, output: Path) -> None:
+    checkpoint.save(output)
+    record = checkpoint.recipe
+    validation = f", validation {record['validation_loss']:.4f}" if record["validation"] else ""
+    print(
+        f"wrote {output} after {record['steps_taken']} steps: loss {record['loss']:.4f}{validation}"
+    )
+
+
+def parse_arguments(parser: argparse.ArgumentParser, recipe: Recipe) -> argparse.Namespace:
+    """Add the shared flags, with the defaults of `recipe`, and parse."""
+    add, default = parser.add_argument, "default: %(default)s"
+    add("--data", type=Path, required=True, help=readers.HELP)
+    add("--output", type=Path, required=True, help="a .safetensors file")
+    add("--steps", type=cli.positive, help=f"default: {DEFAULT_STEPS}, unless --minutes is given")
+    add("--minutes", type=float, help="a budget in time")
+    add("--batch", type=cli.positive, default=recipe.batch, help=f"over all ranks; {default}")
+    add(
+        "--validation", type=float, default=recipe.validation, help=f"the share held out; {default}"
+    )
+    add(
+        "--ema",
+        type=float,
+        default=recipe.ema,
+        help=f"the decay of the weights' average; {default}",
+    )
+    add("--seed", type=cli.natural, default=recipe.seed)
+    add("--device", help="cpu or cuda:N; default: a GPU if there is one")
+    add("--compile", action="store_true", help="use torch.compile, which pays on long runs")
+    add("--overwrite", action="store_true", help="replace the output, and any run left unfinished")
+    add("--resume", action="store_true", help="go on with the run that this command began")
+    readers.add_arguments(parser)
+    args = parser.parse_args()
+    if not (0 <= args.validation < 1 and 0 <= args.ema < 1):
+        parser.error("--validation and --ema must be at least 0 and under 1")
+    if args.minutes is not None and not 0 < args.minutes < math.inf:
+        parser.error("--minutes must be positive")
+    return args
+
+
+def state_path(args: argparse.Namespace) -> Path:
+    return args.output.with_name(f"{args.output.name}.unfinished")
+
+
+def check_output(args: argparse.Namespace, *inputs: Path) -> None:
+    files.check_output(args.output, [".safetensors"], args.overwrite, [args.data, *inputs])
+    state = state_path(args)
+    if args.resume and not state.exists():
+        raise InputError(f"there is nothing to resume: {state} does not exist")
+    if state.exists() and not (args.resume or args.overwrite):
+        raise InputError(
+            f"{state} holds an unfinished run; pass --resume, or --overwrite to start anew"
+        )
+
+
+def execute(
+    args: argparse.Namespace,
+    data: readers.Trajectories,
+    start: Config | Checkpoint,
+    recipe: Recipe,
+    channels: tuple[str, ...],
+    **facts: Any,
+) -> None:
+    """Train by `recipe` as the shared flags amend it, and write the checkpoint."""
+    device, state = ranks.choose_device(args.device), state_path(args)
+    recipe = dataclasses.replace(
+        recipe,
+        steps=args.steps or (None if args.minutes else recipe.steps),
+        **{name: getattr(args, name) for name in ("minutes", "batch", "ema", "validation", "seed")},
+    )
+
+    def train(place: ranks.Ranks) -> None:
+        if place.rank == 0:
+            sizes = "{} trajectories of {} frames, {} channels, a {}×{} grid"
+            print(f"{sizes.format(*data.shape)}, on {device}", file=sys.stderr)
+        trainer = Trainer(data, start, recipe, place, args.compile)
+        if args.resume:
+            trainer.load_state(state)
+        finished = run(trainer, state)
+        if finished and place.rank == 0:
+            finish(trainer.checkpoint(channels, **facts), args.output)
+            state.unlink(missing_ok=True)
+        place.total(0)  # torchrun ends every rank when one fails, so none leaves before the write
+        if not finished:
+            sys.exit(f"stopped after {trainer.steps} steps; repeat the command with --resume")
+
+    torch.set_flush_denormal(True)
+    try:
+        with ranks.join(device) as place:
+            train(place)
+    except torch.OutOfMemoryError as error:
+        raise DeviceError(f"{device} is out of memory; lower --batch") from error
+    finally:
+        torch.set_flush_denormal(False)

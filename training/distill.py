@@ -1,0 +1,30 @@
+"""Turn a trained model into a sampler of one or two DDIM steps, whose samples keep their spread."""
+
+import argparse
+import dataclasses
+from pathlib import Path
+
+from runtime import cli, readers
+from training.presets import DISTILLATION
+
+with cli.needs_extra("export"):
+    from training import command
+    from training.checkpoint import Checkpoint
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m training.distill", description=__doc__)
+    add = parser.add_argument
+    add("model", type=Path, help="a checkpoint, which is left as it is")
+    add("--ddim-steps", type=int, choices=(1, 2), default=1, help="default: %(default)s")
+    args = command.parse_arguments(parser, DISTILLATION)
+    command.check_output(args, args.model)
+    parent = Checkpoint.load(args.model)
+    data = readers.from_arguments(args.data, args, parent.spec)
+    symmetries = tuple(parent.recipe.get("symmetries", ()))
+    recipe = dataclasses.replace(DISTILLATION, symmetries=symmetries, ddim_steps=args.ddim_steps)
+    command.execute(args, data, parent, recipe, parent.spec.channels)
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,52 @@
+"""The loss that turns a trained model into a sampler of one or two steps, and keeps its spread.
+
+It is an energy score: a sample's distance from the truth, less a share of its distance from a
+second sample. The first term alone would collapse the samples onto one forecast. With the second,
+they settle apart by a fixed fraction of the error that the model expects in that frame.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from training import diffusion
+
+# At 1 the spread would equal the error of the mean, and a sample would be √2 times as far off.
+# For Gaussian errors the fraction is R / √(2 − R²): here 0.29, which costs a sample 4%.
+REPULSION = 0.4
+TWIN_SHARE = 0.25  # of the windows, which get a second sample
+
+
+def distance(a: Tensor, b: Tensor) -> Tensor:
+    """Between frames, averaged. The spectral term gives the spread the error's scales."""
+    difference = a - b
+    norms = torch.linalg.vector_norm(difference, dim=(2, 3, 4)) / math.sqrt(a[0, 0].numel())
+    return norms.mean() + torch.fft.rfft2(difference, norm="ortho").abs().mean()
+
+
+def loss(
+    network: diffusion.Network,
+    ddim_steps: int,
+    context: Tensor,
+    truth: Tensor,
+    steps: Tensor,
+    noise: Tensor,
+) -> Tensor:
+    """Two windows of each example. As in a rollout, the second starts from the first one's sample.
+
+    `truth` and `noise` are (batch, window, F, channel, x, y), and `steps` (batch,) says how many
+    frames of the first window are accepted.
+    """
+    count, twins = len(context), math.ceil(TWIN_SHARE * len(context))
+    rows = torch.arange(count, device=context.device)[:, None]
+    kept = steps.long()[:, None] + torch.arange(context.shape[1], device=context.device)
+    scores = []
+    for window in (0, 1):
+        x = torch.cat([noise[:, window], noise[:twins, 1 - window]])
+        samples = diffusion.sample(network, torch.cat([context, context[:twins]]), x, ddim_steps)
+        first, second = samples[:count], samples[count:]
+        spread = distance(first[:twins], second)
+        scores.append(distance(first, truth[:, window]) - REPULSION / 2 * spread)
+        context = torch.cat([context, first.detach()], dim=1)[rows, kept]
+    return torch.stack(scores).mean()
