@@ -47,6 +47,8 @@ class Spec:
     ddim_steps: int = _core.DEFAULT_DDIM_STEPS  # the default S
     ddim_steps_fixed: bool = False  # whether the model was made for that S alone
     causal: bool = False  # whether no frame depends on a later one; export sets it from the mask
+    # If positive, the network samples the change from the last context frame, divided by this.
+    change_scale: float = 0.0
     system: str = ""  # the bundled system that it learnt, whose start it can run
     # Of the training data, where its file gave them.
     time_step: float | None = None

@@ -15,6 +15,7 @@ from training import diffusion
 from training.model import Config
 
 PIECE_VALUES = 2**24
+SCALE_EXAMPLES = 256
 
 
 class Statistics(NamedTuple):
@@ -91,6 +92,12 @@ class Examples:
     def pairs(self, numbers: range) -> list[Tensor]:
         """The context, truth, steps and noise of two windows in a row, for `distillation.loss`."""
         return self._stack(self._pair, numbers)
+
+    def change_scale(self) -> float:
+        """The root-mean-square change from the last context frame; 1 if nothing changes."""
+        windows = (self.batch(range(number, number + 1)) for number in range(SCALE_EXAMPLES))
+        squares = [diffusion.to_target(*window[:2], 1).square().mean() for window in windows]
+        return float(f"{math.sqrt(np.mean(squares)):.3g}") or 1.0
 
     def _stack(self, draw: Callable[[np.random.Generator], tuple], numbers: range) -> list[Tensor]:
         examples = [draw(np.random.default_rng([self.seed, n])) for n in numbers]

@@ -41,3 +41,12 @@ def sample(model: Network, context: Tensor, noise: Tensor, ddim_steps: int) -> T
         v = model(context, x, x.new_full((1, 1), step / ddim_steps))
         x = math.cos(turn) * x - math.sin(turn) * v
     return x
+
+
+def to_target(context: Tensor, future: Tensor, change_scale: float) -> Tensor:
+    """What the network samples: the frames, or their scaled change from the last context frame."""
+    return (future - context[:, -1:]) / change_scale if change_scale else future
+
+
+def to_frames(context: Tensor, sampled: Tensor, change_scale: float) -> Tensor:
+    return context[:, -1:] + change_scale * sampled if change_scale else sampled

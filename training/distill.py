@@ -21,8 +21,12 @@ def main() -> None:
     command.check_output(args, args.model)
     parent = Checkpoint.load(args.model)
     data = readers.from_arguments(args.data, args, parent.spec)
-    symmetries = tuple(parent.recipe.get("symmetries", ()))
-    recipe = dataclasses.replace(DISTILLATION, symmetries=symmetries, ddim_steps=args.ddim_steps)
+    recipe = dataclasses.replace(
+        DISTILLATION,
+        symmetries=tuple(parent.recipe.get("symmetries", ())),
+        predict="change" if parent.spec.change_scale else "state",
+        ddim_steps=args.ddim_steps,
+    )
     command.execute(args, data, parent, recipe, parent.spec.channels)
 
 

@@ -28,6 +28,7 @@ def distance(a: Tensor, b: Tensor) -> Tensor:
 def loss(
     network: diffusion.Network,
     ddim_steps: int,
+    change_scale: float,
     context: Tensor,
     truth: Tensor,
     steps: Tensor,
@@ -47,6 +48,8 @@ def loss(
         samples = diffusion.sample(network, torch.cat([context, context[:twins]]), x, ddim_steps)
         first, second = samples[:count], samples[count:]
         spread = distance(first[:twins], second)
-        scores.append(distance(first, truth[:, window]) - REPULSION / 2 * spread)
-        context = torch.cat([context, first.detach()], dim=1)[rows, kept]
+        target = diffusion.to_target(context, truth[:, window], change_scale)
+        scores.append(distance(first, target) - REPULSION / 2 * spread)
+        frames = diffusion.to_frames(context, first.detach(), change_scale)
+        context = torch.cat([context, frames], dim=1)[rows, kept]
     return torch.stack(scores).mean()

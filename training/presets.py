@@ -15,13 +15,6 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 SYMMETRIES = ("shift", "flip", "transpose")
-# The presets that are named after a system, and so know its symmetries.
-SYSTEM_SYMMETRIES: dict[str, tuple[str, ...]] = {
-    "anisotropic-diffusion": ("shift",),
-    "cahn-hilliard": SYMMETRIES,
-    "gray-scott": SYMMETRIES,
-    "turbulent-layer": ("shift",),
-}
 DEFAULT_STEPS = 2000
 
 
@@ -38,9 +31,18 @@ class Recipe:
     validation: float = 0.05  # the share of the data that is held out
     seed: int = 0
     symmetries: tuple[str, ...] = ()
+    predict: Literal["state", "change"] = "state"  # the change is from the last context frame
     objective: Literal["diffusion", "regression", "distillation"] = "diffusion"
     ddim_steps: int | None = None  # the one S that the other two objectives train for
 
+
+# The presets that are named after a system also know its symmetries, and what it best predicts.
+SYSTEMS = {
+    "anisotropic-diffusion": Recipe(symmetries=("shift",), predict="change"),
+    "cahn-hilliard": Recipe(symmetries=SYMMETRIES),
+    "gray-scott": Recipe(symmetries=SYMMETRIES, predict="change"),
+    "turbulent-layer": Recipe(symmetries=("shift",)),
+}
 
 # An example is two windows here. The model is trained already, so the rates are lower.
 DISTILLATION = Recipe(batch=4, muon_rate=2e-3, adam_rate=1.5e-3, objective="distillation")

@@ -1,10 +1,11 @@
 """Train a DiT on trajectories and write its checkpoint. For several GPUs, use torchrun."""
 
 import argparse
+import dataclasses
 
 from runtime import cli, readers
 from runtime.errors import InputError
-from training.presets import PRESETS, SYMMETRIES, SYSTEM_SYMMETRIES, Recipe
+from training.presets import PRESETS, SYMMETRIES, SYSTEMS, Recipe
 
 with cli.needs_extra("export"):
     from training import command
@@ -17,6 +18,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--preset", choices=PRESETS, default="tokens-640", help=default)
     add("--mask", choices=("full", "causal"), help="default: full, or causal in a system's preset")
     add("--loss", choices=("diffusion", "regression"), default="diffusion", help=default)
+    add("--predict", choices=("state", "change"), help="default: state, or as the preset says")
     add("--context", type=cli.positive, default=Config.context, metavar="C", help=default)
     add("--future", type=cli.positive, default=Config.future, metavar="F", help=default)
     add("--channels", nargs="+", metavar="NAME", help="a name for each; default: the file's")
@@ -45,9 +47,11 @@ def main() -> None:
         future=args.future,
         **PRESETS[args.preset] | {name: value for name, value in chosen.items() if value},
     )
-    symmetries = SYSTEM_SYMMETRIES.get(args.preset, ())
-    recipe = Recipe(
-        symmetries=symmetries if args.symmetries is None else tuple(args.symmetries),
+    recipe = SYSTEMS.get(args.preset, Recipe())
+    recipe = dataclasses.replace(
+        recipe,
+        symmetries=recipe.symmetries if args.symmetries is None else tuple(args.symmetries),
+        predict=args.predict or recipe.predict,
         objective=args.loss,
         ddim_steps=1 if args.loss == "regression" else None,
     )
@@ -57,7 +61,7 @@ def main() -> None:
         config,
         recipe,
         channels,
-        system=args.preset if args.preset in SYSTEM_SYMMETRIES else "",
+        system=args.preset if args.preset in SYSTEMS else "",
         time_step=data.time_step,
         time_units=data.time_units,
         spacing=data.spacing,

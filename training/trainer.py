@@ -74,6 +74,9 @@ class Trainer:
         self.config, self.recipe, self.ranks, self.data_shape = config, recipe, ranks, data.shape
         self.examples = Examples(seen, config, *scale, recipe.symmetries, recipe.seed)
         self.held_out = None if unseen is None else Examples(unseen, config, *scale)
+        self.change_scale = self.parent.spec.change_scale if self.parent else 0.0
+        if recipe.predict == "change" and not self.parent:
+            self.change_scale = self.examples.change_scale()
 
         torch.manual_seed(recipe.seed)
         self.model = copy.deepcopy(self.parent.model) if self.parent else DiT(config)
@@ -132,16 +135,18 @@ class Trainer:
         with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16):
             if recipe.objective == "distillation":
                 pairs = (t.to(device) for t in examples.pairs(numbers))
-                return distillation.loss(network, recipe.ddim_steps or 1, *pairs)
+                return distillation.loss(network, recipe.ddim_steps or 1, self.change_scale, *pairs)
             context, future, levels, noise = (t.to(device) for t in examples.batch(numbers))
             if recipe.objective == "regression":  # Eq. 2: at level 1, v is minus the future
                 levels = torch.ones_like(levels)
-            return diffusion.loss(network, context, future, levels, noise)
+            target = diffusion.to_target(context, future, self.change_scale)
+            return diffusion.loss(network, context, target, levels, noise)
 
     def checkpoint(self, channels: tuple[str, ...], **facts: Any) -> Checkpoint:
         """`facts` are further fields of a new model's spec."""
         config, parent = self.config, self.parent
         spec = Spec(config.grid, channels, config.context, config.future, *self.statistics, **facts)
+        spec = dataclasses.replace(spec, change_scale=self.change_scale)
         if parent:
             spec = dataclasses.replace(parent.spec, calibrations=(), probe=())
         if steps := self.recipe.ddim_steps:
@@ -189,7 +194,7 @@ class Trainer:
                 facts = json.loads((file.metadata() or {})[STATE_KEY])
         except (safetensors.SafetensorError, KeyError, ValueError) as error:
             raise InputError(f"{path} is not a whole training state: {error}") from error
-        stored = {"objective": Recipe.objective} | facts["settings"]
+        stored = {"objective": Recipe.objective, "predict": Recipe.predict} | facts["settings"]
         if changed := [key for key, value in self._settings().items() if stored.get(key) != value]:
             raise InputError(
                 f"{path} is from a run with another {' and '.join(changed)}; repeat its command"
