@@ -55,6 +55,7 @@ Batch::Batch(std::shared_ptr<const Engine> shared, int capacity, int samples, in
   window_.context_frames = spec.context;
   window_.future_frames = spec.future;
   window_.frame_size = uint32_t(spec.frame_size());
+  window_.change_scale = spec.change_scale;
   window_.cells = spec.nx * spec.ny;
   channels_ = device.allocate<Channel>(channels);
   starts_ = device.allocate<float>(capacity * context_size());
@@ -200,10 +201,13 @@ void Batch::read_samples(int slot, float* to) {
   const size_t each = horizon(slot) * spec.frame_size(), size = samples * each;
   for (int sample = 0; sample < samples; ++sample)
     copies_->copy(to + sample * each, sample_frame(window_, slot, sample, 0), each * sizeof(float));
+  float* last = staging_.get();
+  copies_->copy(last, last_context_frame(window_, slots_.get()[slot].history),
+                spec.frame_size() * sizeof(float));
   copies_->wait();
   for (size_t i = 0; i < size; ++i) {
     const size_t channel = i / window_.cells % spec.channels.size();
-    to[i] = physical(to[i], spec.scales[channel]);
+    to[i] = physical(window_, to[i], spec.scales[channel], last, uint32_t(i % spec.frame_size()));
   }
 }
 

@@ -82,6 +82,11 @@ Spec::Spec(const Json& metadata) {
     ddim_steps = int(value->integer(1, kMaxDdimSteps));
   if (const Json* value = metadata.find("ddim_steps_fixed")) ddim_steps_fixed = value->boolean();
   if (const Json* value = metadata.find("causal")) causal = value->boolean();
+  if (const Json* value = metadata.find("change_scale")) {
+    if (value->number() < 0 || value->number() > FLT_MAX)
+      fail(Fault::engine, "its 'change_scale' must be 0 or a positive float32");
+    change_scale = float(value->number());
+  }
   if (const Json* value = metadata.find("probe")) probe = floats(*value);
   if (const Json* list = metadata.find("calibrations")) {
     for (const Json& entry : list->elements()) calibrations.push_back(read_calibration(entry));

@@ -31,6 +31,7 @@ struct Spec {
   int ddim_steps = kDefaultDdimSteps;
   bool ddim_steps_fixed = false;  // whether the model was made for that S alone
   bool causal = false;            // whether no frame depends on a later one
+  float change_scale = 0;
   std::vector<std::string> channels;
   std::vector<Channel> scales;
   std::vector<float> probe;

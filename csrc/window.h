@@ -34,6 +34,7 @@ struct Window {
   uint32_t samples, context_frames, future_frames, frame_size, cells;
   uint32_t context_copies;  // 1 or K
   uint32_t frames;          // no fewer than any slot's horizon
+  float change_scale;       // if positive, x times this is the change from the last context frame
 };
 
 // The lanes of the reduction. Their number and the tree over them fix the order of summation.
@@ -52,7 +53,15 @@ DRO_SHARED float* slot_report(const Window& w, uint32_t slot) {
   return w.report + size_t(slot) * report_size(w);
 }
 
-DRO_SHARED float physical(float value, const Channel& c) { return value * c.std + c.mean; }
+DRO_SHARED const float* last_context_frame(const Window& w, const float* context) {
+  return context + size_t(w.context_frames - 1) * w.frame_size;
+}
+
+// Element i of a sampled frame, in physical units. `last` is the last context frame.
+DRO_SHARED float physical(const Window& w, float value, const Channel& c, const float* last,
+                          uint32_t i) {
+  return w.change_scale > 0 ? value * w.change_scale * c.std + last[i] : value * c.std + c.mean;
+}
 
 // Fills four elements of one frame of each sample: with the normalised context, with noise, or past
 // the slot's horizon with zeros.
@@ -88,6 +97,7 @@ DRO_SHARED float ddim_update(float x, float v, float a, float b) { return a * x 
 // sample avoids cancellation when they nearly agree. It is not finite if any value is not.
 DRO_SHARED double lane_spread(const Window& w, uint32_t slot, uint32_t lead, uint32_t lane) {
   const float* first = sample_frame(w, slot, 0, lead);
+  const float* last = last_context_frame(w, w.slots[slot].context);
   const size_t sample_stride = size_t(w.frames) * w.frame_size;
   const double share = 1.0 / w.samples;
   double total = 0;
@@ -98,7 +108,7 @@ DRO_SHARED double lane_spread(const Window& w, uint32_t slot, uint32_t lead, uin
       sum += difference;
       squares += difference * difference;
     }
-    const float overflow_check = 0 * physical(first[i], w.channels[i / w.cells]);
+    const float overflow_check = 0 * physical(w, first[i], w.channels[i / w.cells], last, i);
     total += squares - sum * sum * share + overflow_check;
   }
   return total;
@@ -124,7 +134,9 @@ DRO_SHARED double lane_share(const Window& w, uint32_t slot, uint32_t entry, uin
 
 // Writes that entry from the sum over the lanes. For a future frame this is Eq. 4.
 DRO_SHARED void report_entry(const Window& w, uint32_t slot, uint32_t entry, double sum) {
-  slot_report(w, slot)[entry] = float(entry < w.future_frames ? sqrt(sum / (w.samples - 1)) : sum);
+  const double unit = w.change_scale > 0 ? w.change_scale : 1;
+  slot_report(w, slot)[entry] =
+      float(entry < w.future_frames ? unit * sqrt(sum / (w.samples - 1)) : sum);
 }
 
 // Eq. 5: the last predicted frame whose uncertainty is strictly under τ, or 1.
@@ -146,7 +158,8 @@ DRO_SHARED void advance_element(const Window& w, uint32_t slot, uint32_t step, u
     s.history[at] = s.context[at];
   } else if (frame < w.context_frames + step) {
     const float value = sample_frame(w, slot, 0, frame - w.context_frames)[i];
-    s.history[at] = physical(value, w.channels[i / w.cells]);
+    s.history[at] =
+        physical(w, value, w.channels[i / w.cells], last_context_frame(w, s.context), i);
   }
 }
 

@@ -77,6 +77,8 @@ def rollout(
         past = np.stack([history[-spec.context :]] * samples)
         x = noise(seed, trajectory, len(steps), samples, spec.future, spec.frame_shape, member)
         drawn = ddim(network, past, x, ddim_steps)
+        if spec.change_scale:
+            drawn = history[-1] + spec.change_scale * drawn
         spread = uncertainty(drawn)
         step = step_size(spread[:horizon], tau)
         horizon = next_horizon(step, horizon, spec.future) if short else spec.future

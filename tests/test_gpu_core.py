@@ -283,3 +283,14 @@ def test_an_old_driver_is_refused(path, fake):
     fake["version"] = 11080
     with pytest.raises(DeviceError, match="supports CUDA 11"):
         copying_engine(path, "cuda:0")
+
+
+def test_cuda_window_kernels_add_a_sampled_change_as_the_cpu_does(tmp_path):
+    path = write_bare_engine(tmp_path / "change.onnx", change_scale=0.25)
+    cpu, gpu = (
+        list(copying_engine(path, device).windows(contexts(1), 4, step=2, ddim_steps=2))[-1]
+        for device in ("cpu", "cuda:0")
+    )
+    np.testing.assert_allclose(gpu.samples, cpu.samples, atol=1e-6)
+    np.testing.assert_allclose(gpu.frames, cpu.frames, atol=1e-6)
+    np.testing.assert_allclose(gpu.uncertainty, cpu.uncertainty, rtol=2e-7)

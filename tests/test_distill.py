@@ -1,0 +1,109 @@
+"""Distillation to few steps, regression training, and the systems' presets."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from runtime import Engine, InputError
+from tests import oracle
+from tests.commands import refusal, succeed
+from training import diffusion, distillation
+from training.checkpoint import Checkpoint
+from training.data import Examples
+from training.model import Config
+
+SHARED = ["--data=data.npy", "--device=cpu", "--steps=3"]
+TINY = ["--preset=tiny", "--context=2", "--future=3"]
+
+
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    values = np.random.default_rng(0).standard_normal((4, 10, 2, 8, 8), np.float32)
+    np.save("data.npy", values)
+    return values
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_training_samples_as_the_oracle_does(steps):
+    def network(context, x, level):
+        return 0.3 * x * level + context[:, :1]
+
+    context, noise = torch.randn(2, 2, 1, 4, 4), torch.randn(2, 3, 1, 4, 4)
+    expected = oracle.ddim(network, context.numpy(), noise.numpy(), steps)
+    np.testing.assert_allclose(
+        diffusion.sample(network, context, noise, steps), expected, atol=1e-5
+    )
+
+
+def test_the_loss_is_lowest_at_the_stated_share_of_the_error():
+    torch.manual_seed(0)
+    truth, noise = torch.randn(2, 8, 2, 3, 1, 32, 32)
+    context, steps = torch.zeros(8, 2, 1, 32, 32), torch.ones(8)
+
+    def loss(spread):
+        return distillation.loss(lambda c, x, level: spread * x, 1, 0, context, truth, steps, noise)
+
+    best = min(np.linspace(0, 1, 51), key=loss)
+    expected = distillation.REPULSION / math.sqrt(2 - distillation.REPULSION**2)
+    assert best == pytest.approx(expected, abs=0.04)
+
+
+@pytest.mark.parametrize("scale", [0, 0.5])
+@pytest.mark.parametrize("frames", [5, 6, 20])
+def test_the_second_window_goes_on_from_the_first_ones_sample(frames, scale):
+    """The data counts time, and the network is right but for a lag of 0.25."""
+    config = Config(grid=(2, 2), context=2, future=3)
+    times = np.arange(frames, dtype=np.float32).reshape(1, -1, 1, 1, 1) + np.zeros((2, 2))
+    context, truth, steps, noise = Examples(times, config, (0,), (1,)).pairs(range(12))
+    assert steps.max() == min(3, frames - 5)
+    seen = []
+
+    def network(context, x, level):
+        seen.append(context[:12, -1, 0, 0, 0])
+        future = context[:, -1:] + torch.arange(1, 4).view(3, 1, 1, 1) - 0.25
+        return -diffusion.to_target(context, future, scale)
+
+    distillation.loss(network, 1, scale, context, truth, steps, noise)
+    last_true = truth[:, 1, 0, 0, 0, 0] - 1
+    torch.testing.assert_close(seen[1], last_true - 0.25 * (steps > 0))
+
+
+@pytest.mark.parametrize(("mask", "steps"), [("causal", 1), ("full", 2)])
+def test_a_distilled_engine_runs_its_own_steps_alone(data, mask, steps):
+    succeed("training.train", *SHARED, *TINY, f"--mask={mask}", "--output=a.safetensors")
+    before = Path("a.safetensors").read_bytes()
+    np.save("data.npy", 2 * data)
+    command = ["training.distill", "a.safetensors", *SHARED, f"--ddim-steps={steps}"]
+    assert "also an input" in refusal(*command, "--output=a.safetensors", "--overwrite")
+    succeed(*command, "--output=b.safetensors")
+    assert Path("a.safetensors").read_bytes() == before
+    parent, child = (Checkpoint.load(Path(f"{name}.safetensors")) for name in "ab")
+    assert (child.spec.std, child.recipe["parent"]) == (parent.spec.std, parent.recipe)
+    assert 0 < (child.model.embed.weight - parent.model.embed.weight).abs().max() < 0.01
+
+    succeed("export", "b.safetensors", "--output=dit.onnx")
+    engine = Engine("dit.onnx")
+    assert engine.rollout(data, 3).ddim_steps == steps
+    with pytest.raises(InputError, match="DDIM step"):
+        engine.rollout(data, 3, ddim_steps=10)
+
+
+def test_distillation_refuses_data_of_another_shape(data):
+    succeed("training.train", *SHARED, *TINY, "--output=a.safetensors")
+    np.save("data.npy", data[..., :7])
+    assert "8" in refusal("training.distill", "a.safetensors", *SHARED, "--output=b.safetensors")
+
+
+def test_a_systems_preset_states_its_symmetries_and_flags_override_it(data):
+    command = ["training.train", *SHARED, "--preset=gray-scott", "--steps=1", "--validation=0"]
+    succeed(*command, "--output=a.safetensors")
+    succeed(*command, "--output=b.safetensors", "--mask=full", "--symmetries", "--periodic")
+    preset, plain = (Checkpoint.load(Path(f"{name}.safetensors")) for name in "ab")
+    assert (preset.model.config.mask, preset.model.config.periodic) == ("causal", (True, True))
+    assert (preset.spec.system, len(preset.recipe["symmetries"])) == ("gray-scott", 3)
+    assert (plain.model.config.mask, plain.model.config.periodic) == ("full", (False, False))
+    assert plain.recipe["symmetries"] == []
