@@ -133,6 +133,14 @@ def test_channels_of_one_array_can_be_picked(data):
     np.testing.assert_array_equal(read("two.npz", spec_for(data), fields=fields), data)
 
 
+def test_numbered_arrays_are_not_taken_for_channels(data):
+    np.savez("a.npz", *data)
+    assert "could be frames, trajectories or channels" in refused("a.npz")
+    assert read("a.npz", fields="arr_3,arr_4").shape[:3] == (1, 7, 4)
+    np.save("number.npy", 1.0)
+    assert "not frames" in refused("number.npy")
+
+
 def test_static_fields_are_read_only_when_named(data):
     found = dataset(data, "uv").assign(height=(("y", "x"), data[0, 0, 0].T))
     found["u"].attrs["units"] = "m/s"

@@ -13,6 +13,7 @@ from runtime.readers.store import Variable
 from runtime.spec import Spec
 
 MOST_CHANNELS = 4096  # of one array; a longer axis is something else
+MOST_NUMBERED = 4
 SPLITS = {"train", "training", "val", "valid", "validation", "test"}
 
 
@@ -124,6 +125,8 @@ def choose(fields: Sequence[Field], wanted: Sequence[str], spec: Spec | None) ->
             picks += hits
         channels, labels = [channels[i] for i in picks], [labels[i] for i in picks]
     if spec is None:
+        if not wanted:
+            _refuse_numbered([field.variable for field in fields])
         return channels
 
     names, count = engine_names(spec), len(spec.channels)
@@ -139,6 +142,16 @@ def choose(fields: Sequence[Field], wanted: Sequence[str], spec: Spec | None) ->
         f"this engine takes {takes}, and {'--fields gives' if wanted else 'the file has'} "
         f"{len(labels)} ({_some(labels)}){remedy if len(labels) >= count else ''}"
     )
+
+
+def _refuse_numbered(variables: list[Variable]) -> None:
+    """u_1 and u_2 are components, but a long run of numbers may as well be anything."""
+    patterns = Counter(re.sub(r"\d+", "0", variable.name) for variable in variables)
+    if max(patterns.values()) > MOST_NUMBERED:
+        raise InputError(
+            f"its arrays {_some([v.name for v in variables])} could be frames, trajectories or "
+            "channels; stack them, save each to its own file, or list the channels in --fields"
+        )
 
 
 def label(channel: Channel, number: int, fields: int) -> str:

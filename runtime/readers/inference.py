@@ -105,7 +105,7 @@ def _usual(variable: Variable, evidence: Evidence) -> list[Order]:
     shape = variable.shape
     if any(evidence.known):
         return []
-    if len(evidence.convention) == len(shape):
+    if evidence.convention and len(evidence.convention) == len(shape):
         return [evidence.convention]
     if len(shape) == 4 and evidence.spec and shape[1:] == evidence.spec.frame_shape:
         return [spell("tcxy")]
@@ -128,7 +128,7 @@ def _readings(variable: Variable, evidence: Evidence) -> list[Order]:
     elif not (evidence.spec or evidence.lengths or any(known)):
         orders = [order for order in orders if len(order) < 5 or order[1] == TIME]
     # Axes of length 1 keep their place in an order if there is one that gives each a role.
-    readings = []
+    readings: list[Order] = []
     for drop in ([], spare) if spare else ([],):
         if drop and readings and not evidence.spec:
             break

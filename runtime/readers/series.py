@@ -128,7 +128,7 @@ class Series:
         stored = stored.transpose([a for group in axes for a in group]).reshape(shape)
         if picks != list(range(shape[2])):
             stored = stored[:, :, picks]
-        return np.flip(stored, [ROLES.index(role) for role in self.flipped[part]])
+        return np.flip(stored, tuple(map(ROLES.index, self.flipped[part])))
 
 
 def _follow_in_time(parts: list[Part], times: list[Coordinate]) -> bool:
