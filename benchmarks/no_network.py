@@ -32,7 +32,8 @@ def open_engine(
     watch: Callable[[_core.Binding, int], None] = lambda io, rows: None,
 ) -> Engine:
     """An engine whose v is zero. `watch` is called in place of the network."""
-    bare = Spec(spec.grid, spec.channels, spec.context, spec.future, spec.mean, spec.std)
+    shape = spec.grid, spec.channels, spec.context, spec.future
+    bare = Spec(*shape, spec.mean, spec.std, causal=spec.causal)
     path = write_bare_engine(folder / "no-network.onnx", bare)
 
     def bind(io: _core.Binding) -> SimpleNamespace:
@@ -43,9 +44,10 @@ def open_engine(
             arguments = map(ctypes.c_uint64, (io.v, 0, size, io.stream))
             if status := ctypes.CDLL("libcuda.so.1").cuMemsetD32Async(*arguments):
                 raise OSError(f"cuMemsetD32Async failed with status {status}")
-        return SimpleNamespace(prepare=lambda rows: None, velocity=lambda rows: watch(io, rows))
+        return SimpleNamespace(prepare=lambda rows: None, velocity=lambda rows, *_: watch(io, rows))
 
     backend: Any = SimpleNamespace(name="none", capturable=device != "cpu", row_bytes=0, bind=bind)
+    backend.causal = spec.causal
     return Engine(path, device, backend=lambda file, device: backend, threads=threads)
 
 

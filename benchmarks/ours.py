@@ -15,7 +15,7 @@ def open_engine(job: Job, backend: Any = None) -> Engine:
 def roll_out(engine: Engine, contexts: np.ndarray, windows: int, **settings: Any) -> Result:
     """As many frames as `windows` fixed steps give, in fixed steps unless `settings` has a τ."""
     future = engine.spec.future
-    rule = {} if "tau" in settings else {"step": future}
+    rule = {"short_windows": False} if "tau" in settings else {"step": future}
     defaults: dict[str, Any] = {"samples": SAMPLES, "ddim_steps": DDIM_STEPS, **rule}
     return engine.rollout(contexts, windows * future, **defaults | settings)
 

@@ -103,6 +103,14 @@ def users_subject(engine: str | None, model: str | None) -> Subject:
     return Subject(path.name, spec, checkpoint, (f"dit.{file.kind}", path))
 
 
+def check_ddim_steps(subject: Subject) -> None:
+    if subject.spec.ddim_steps_fixed:
+        raise InputError(
+            f"{subject.name} takes S = {subject.spec.ddim_steps} alone, and all sides here take "
+            f"{DDIM_STEPS}; time it with python -m benchmarks.accuracy --tables speed"
+        )
+
+
 def choose_device(asked: str | None, subject: Subject | None) -> str:
     has_gpu = _core.has_gpu() and torch.cuda.is_available()
     kind = subject.engine[0] if subject and subject.engine else None
@@ -171,6 +179,8 @@ def external(text: str, device: str, engine: str) -> Contender:
 
 def measure(args: argparse.Namespace) -> Json:
     users = users_subject(args.engine, args.model) if args.engine or args.model else None
+    if users:
+        check_ddim_steps(users)
     device = choose_device(args.device, users)
     chosen = {
         key: getattr(args, key) or value for key, value in DEFAULTS[device, args.quick].items()

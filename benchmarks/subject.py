@@ -47,7 +47,7 @@ def window_flops(config: Config) -> int:
     """Of one trajectory's window: two for each multiply-add in the model's matrix products.
 
     The last block has no context queries, a mask's hidden scores are left out, and so are the
-    adaLN layers, which are a table.
+    adaLN layers, which are a table. A causal model's context counts once.
     """
     width, seen = config.width, visible_tokens(config)
     future = config.future * config.frame_tokens
@@ -56,6 +56,13 @@ def window_flops(config: Config) -> int:
         dense = 3 * config.tokens + (1 + 2 * config.mlp_ratio) * queries
         return dense * width**2 + 2 * width * int(seen[-queries:].sum())
 
+    if config.mask == "causal":
+        context, layers = config.tokens - future, (4 + 2 * config.mlp_ratio) * width**2
+        once = (config.depth - 1) * (context * layers + 2 * width * context**2)
+        once += context * width * (3 * width + config.patch_size)
+        row = config.depth * (future * layers + 2 * width * int(seen[context:].sum()))
+        row += 2 * future * config.patch_size * width
+        return 2 * (once + row * job.SAMPLES * job.DDIM_STEPS)
     ends = (config.tokens + future) * config.patch_size * width
     row = (config.depth - 1) * block(config.tokens) + block(future) + ends
     return 2 * row * job.SAMPLES * job.DDIM_STEPS

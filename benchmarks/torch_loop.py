@@ -1,6 +1,7 @@
 """The rollout loop of every rival whose arrays are PyTorch's."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,14 +12,27 @@ from benchmarks.job import DDIM_STEPS, SAMPLES
 from runtime import Spec
 
 # From the context, x and the DDIM step's index to the next x.
-Update = Callable[[Tensor, Tensor, int], Tensor]
+Update = Callable[[Any, Tensor, int], Tensor]
 # From the context, x and the level, shaped (1,), to v.
-Network = Callable[[Tensor, Tensor, Tensor], Tensor]
+Network = Callable[[Any, Tensor, Tensor], Tensor]
 
 
 def update_with(network: Network, device: str) -> Update:
     levels = [torch.tensor([level], device=device) for level in window.LEVELS]
     return lambda context, x, step: window.A * x + window.B * network(context, x, levels[step])
+
+
+def with_cache(encode: Callable[[Tensor], Any], update: Update) -> Update:
+    """`update` takes, in the context's place, what `encode` makes of each trajectory's."""
+    cache = None
+
+    def cached(context: Tensor, x: Tensor, step: int) -> Tensor:
+        nonlocal cache
+        if step == 0:
+            cache = encode(context[::SAMPLES])
+        return update(cache, x, step)
+
+    return cached
 
 
 def ddim(update: Update, context: Tensor, x: Tensor) -> Tensor:

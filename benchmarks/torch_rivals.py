@@ -22,7 +22,7 @@ from benchmarks.job import SAMPLES, Job, Started
 from benchmarks.torch_loop import TorchLoop
 from training import model as dit
 from training.checkpoint import Checkpoint
-from training.model import LOGIT_SCALE, DiT
+from training.model import LOGIT_SCALE, DiT, KeysValues
 
 DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.half, "bf16": torch.bfloat16}
 GPU_ATTENTION = {
@@ -51,6 +51,8 @@ class TunedStep(nn.Module):
         self.model: Any = copy.deepcopy(model).requires_grad_(False)
         self.model.blocks = self.model.blocks[:depth]
         self.tables = [self._modulations(level) for level in window.LEVELS]
+        # The context's part is the same in all. A copy, since freezing makes a constant of it.
+        self.context_table = self.tables[0][0].clone()
         for block in self.model.blocks:
             block.modulation = nn.Identity()
         for parameter in self.model.parameters():  # the rotary tables are buffers, and stay fp32
@@ -65,30 +67,60 @@ class TunedStep(nn.Module):
         gain = window.A + window.B * model.bypass(future)[..., None]
         return blocks.to(self.dtype), model.modulation(future).to(self.dtype), gain
 
+    def encode(self, context: Tensor) -> list[KeysValues]:
+        """Under the causal mask, as `DiT.encode`."""
+        return self._run_blocks(context, 0, self.context_table)[1]
+
     def forward(
-        self, context: Tensor, x: Tensor, blocks: Tensor, last: Tensor, gain: Tensor
+        self, context: Any, x: Tensor, blocks: Tensor, last: Tensor, gain: Tensor
     ) -> Tensor:
+        """Under the causal mask, `context` is what `encode` made of it."""
         model = self.model
-        frames = torch.cat([context, x], dim=1).to(self.dtype)
-        h = model.embed(model.patchify(frames)) + model.frame_embedding[:, None]
-        for index, block in enumerate(model.blocks):
-            skip = model.config.context if index == len(model.blocks) - 1 else 0
-            h, _ = block(h, blocks[index], model.cos, model.sin, model.mask, skip)
+        if model.config.mask == "causal":
+            h, _ = self._run_blocks(x, model.config.context, blocks, context)
+        else:
+            h, _ = self._run_blocks(torch.cat([context, x], dim=1), 0, blocks)
         v = model.unpatchify(model.head(dit.modulate(h, *last.chunk(2, dim=-1))))
         return (gain * x + window.B * v).contiguous()
+
+    def _run_blocks(
+        self, frames: Tensor, first: int, blocks: Tensor, cache: list[KeysValues] | None = None
+    ) -> tuple[Tensor, list[KeysValues]]:
+        model, config = self.model, self.model.config
+        span = slice(first, first + frames.shape[1])
+        tokens = slice(first * config.frame_tokens, span.stop * config.frame_tokens)
+        mask = model.mask[tokens] if cache else None
+        h = model.embed(model.patchify(frames.to(self.dtype))) + model.frame_embedding[span, None]
+        made = []
+        for index, block in enumerate(model.blocks):
+            skip = config.context - first if index == len(model.blocks) - 1 else 0
+            table, past = blocks[index][:, span], cache[index] if cache else None
+            h, own = block(h, table, model.cos[tokens], model.sin[tokens], mask, skip, past)
+            made.append(own)
+        return h, made
 
 
 def compile_step(
     step: TunedStep, attention: Callable[[], AbstractContextManager[Any]], **options: Any
 ) -> torch_loop.Update:
     """Inside `attention()` the model attends in the way to be compiled."""
-    compiled = torch.compile(step, fullgraph=True, dynamic=False, **options)
 
-    def update(context: Tensor, x: Tensor, index: int) -> Tensor:
-        with torch.no_grad(), attention():
-            return compiled(context, x, *step.tables[index])
+    def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+        fast = torch.compile(function, fullgraph=True, dynamic=False, **options)
 
-    return update
+        def call(*arguments: Any) -> Any:
+            with torch.no_grad(), attention():
+                return fast(*arguments)
+
+        return call
+
+    forward = compiled(step)
+
+    def update(context: Any, x: Tensor, index: int) -> Tensor:
+        return forward(context, x, *step.tables[index])
+
+    causal = step.model.config.mask == "causal"
+    return torch_loop.with_cache(compiled(step.encode), update) if causal else update
 
 
 def load(job: Job) -> Checkpoint:
@@ -100,7 +132,10 @@ def load(job: Job) -> Checkpoint:
 
 
 def eager_update(model: DiT, device: str) -> torch_loop.Update:
-    return torch_loop.update_with(lambda context, x, level: model(context, x, level[None]), device)
+    causal = model.config.mask == "causal"
+    network = model.denoise if causal else model
+    update = torch_loop.update_with(lambda past, x, level: network(past, x, level[None]), device)
+    return torch_loop.with_cache(model.encode, update) if causal else update
 
 
 def eager(job: Job) -> Started:
@@ -139,7 +174,8 @@ def compiled_cpu(job: Job, precision: str) -> Started:
         )
         return timing.typical(functools.partial(build(attention, depth=1), context, x, 0)) / rows
 
-    chunks = {SAMPLES, window.largest_divisor(job.rows, LARGEST_CPU_CHUNK)}
+    most = window.largest_divisor(job.trajectories, LARGEST_CPU_CHUNK // SAMPLES)
+    chunks = {SAMPLES, SAMPLES * most}  # a trajectory's samples stay together
     attention, rows = min(itertools.product(CPU_ATTENTION, sorted(chunks)), key=row_seconds)
     loop = TorchLoop(checkpoint.spec, job.trajectories, "cpu", build(attention), rows)
     return Started(loop, precision, f"frozen, {attention} attention, {rows} rows a call")

@@ -18,6 +18,12 @@ def normalisation(spec: Spec) -> np.ndarray:
     return np.array([spec.mean, spec.std], np.float32)[..., None, None]
 
 
+def choose_step(xp: Any, uncertainty: Any, tau: float) -> Any:
+    """Eq. 5, for each row."""
+    leads = xp.arange(1, uncertainty.shape[1] + 1, device=uncertainty.device)
+    return xp.amax(xp.where(uncertainty < tau, leads, 1), 1)
+
+
 def conclude(xp: Any, context: Any, x: Any, tau: float = math.inf) -> tuple[Any, Any, Any, Any]:
     """The first sample, the uncertainty (Eq. 4), the step (Eq. 5) and the next context.
 
@@ -28,8 +34,7 @@ def conclude(xp: Any, context: Any, x: Any, tau: float = math.inf) -> tuple[Any,
     samples = x.reshape(count, SAMPLES, future, -1)
     squares = (samples - samples.mean(1)[:, None]) ** 2
     uncertainty = xp.sqrt(squares.sum((1, 3)) / (SAMPLES - 1))
-    leads = xp.arange(1, future + 1, device=x.device)
-    step = xp.amax(xp.where(uncertainty < tau, leads, 1), 1)
+    step = choose_step(xp, uncertainty, tau)
     first = x[::SAMPLES]
     history = xp.concatenate([context, first], 1)
     kept = step[:, None] + xp.arange(context.shape[1], device=x.device)

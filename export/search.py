@@ -33,11 +33,6 @@ class Trial:
     def work(self) -> float:
         return float(self.scores["work"].mean())
 
-    @property
-    def rank(self) -> tuple[int, float]:
-        """Lower is better. No accuracy makes up for a trajectory that diverged."""
-        return int(np.isnan(self.errors).sum()), estimates.mean(self.errors).value or 0
-
     def worse_than(self, other: "Trial", standard_errors: float = 1) -> bool:
         """By the paired differences."""
         theirs = other.errors[: len(self.errors)]
@@ -48,7 +43,7 @@ class Trial:
 
 
 def best(trials: Sequence[Trial]) -> Trial:
-    return min(trials, key=lambda trial: trial.rank)
+    return min(trials, key=lambda trial: summary.rank(trial.scores))
 
 
 def choose(trials: Sequence[Trial]) -> Trial:
@@ -149,7 +144,7 @@ class Search:
 
 
 def describe(trial: Trial, trajectories: int) -> str:
-    sampling, (diverged, error) = trial.sampling, trial.rank
+    sampling, (diverged, error) = trial.sampling, summary.rank(trial.scores)
     rule = f"s = {sampling['step']}" if "step" in sampling else f"τ = {sampling['tau']:.3g}"
     rule += ", short" if sampling["short_windows"] else ""
     text = (

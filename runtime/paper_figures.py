@@ -30,7 +30,7 @@ def write(engine: Engine, task: Task, sampling: dict[str, Any], scores: Scores, 
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):
         heights = (3.8, 0.5 + 1.7 * channels, 2.8)
         figure = Figure(figsize=(13, sum(heights)), layout="constrained")
-        top, middle, bottom = figure.subfigures(3, height_ratios=heights)
+        top, middle, bottom = figure.subfigures(3, squeeze=False, height_ratios=heights).flat
         top.suptitle(f"{engine.path.name} on {len(task.rows)} trajectories")
         left, right = top.subplots(1, 2)
         draw_uncertainty(left, scores)

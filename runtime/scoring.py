@@ -168,7 +168,7 @@ def score_windows(
         uncertainty, errors = [], []
         for start in starts:
             first = task.given + start
-            ids = [row + (start << 32) for row in group]  # so that each window has its own noise
+            ids = [window_id(row, start) for row in group]
             result = roll_out(engine, data[:, :first], future, ids=ids, **sampling)
             error = result.frames - data[:, first : first + future]
             uncertainty.append(result.uncertainty)
@@ -177,6 +177,11 @@ def score_windows(
 
     batch = sampling.get("batch") or usual_batch(engine)
     return joined([score(group) for group in task.groups(rows, batch)])
+
+
+def window_id(row: int, start: int) -> int:
+    """For a window that is rolled out on its own, so that it has its own noise."""
+    return row + (start << 32)
 
 
 def window_starts(engine: Engine, task: Task) -> tuple[int, list[int]]:

@@ -11,6 +11,11 @@ from runtime.scoring import Scores
 MEANS = ("rel_l2", "vrmse", "t_above_0_9", "spectrum_distance")
 
 
+def rank(scores: Scores) -> tuple[int, float]:
+    """Lower is better. No accuracy makes up for a trajectory that diverged."""
+    return int(np.isnan(scores["rel_l2"]).sum()), estimates.mean(scores["rel_l2"]).value or 0
+
+
 def mean_step(scores: Scores) -> Estimate:
     return estimates.ratio(scores["advance"], scores["windows"])
 

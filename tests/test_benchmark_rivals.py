@@ -23,8 +23,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")  # PyTorch's tracer warns of e
 
 
 @pytest.fixture(scope="module")
-def case(tmp_path_factory):
-    checkpoint = random_checkpoint(**SMALL)
+def case(tmp_path_factory, request):
+    checkpoint = random_checkpoint(**SMALL, mask=getattr(request, "param", "full"))
     folder = tmp_path_factory.mktemp("benchmark") / "small"
     subject.Subject("small", checkpoint.spec, checkpoint).write_inputs(folder, TRAJECTORIES, "cpu")
 
@@ -105,6 +105,13 @@ def test_compiled_cpu_rivals_keep_the_fastest_form_and_match(
     case.check(started)
 
 
+@pytest.mark.parametrize("case", ["causal"], indirect=True)
+@pytest.mark.parametrize("name", ["eager", "compile-fp32"])
+def test_pytorch_rivals_match_with_a_cached_context(case, traced, monkeypatch, name):
+    monkeypatch.setattr(timing, "typical", lambda work: 1)
+    case.check(start(case.job(name)))
+
+
 def test_compiled_gpu_rival_matches_when_rehearsed_on_the_cpu(case, traced, monkeypatch):
     from torch._inductor.runtime.benchmarking import benchmarker
 
@@ -162,3 +169,16 @@ def test_flops_are_those_that_pytorch_counts():
         step(context, x, *step.tables[0])
     expected = counter.get_total_flops() * SAMPLES * DDIM_STEPS
     assert subject.window_flops(checkpoint.model.config) == expected
+
+
+def test_a_causal_window_counts_and_computes_its_context_once():
+    checkpoint = random_checkpoint(**SMALL, mask="causal")
+    step, config = torch_rivals.TunedStep(checkpoint.model, torch.float32), checkpoint.model.config
+    update = torch_loop.with_cache(step.encode, lambda past, x, i: step(past, x, *step.tables[i]))
+    shape = checkpoint.spec.frame_shape
+    context, x = (torch.randn(SAMPLES, n, *shape) for n in (config.context, config.future))
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        torch_loop.ddim(update, context, x)
+    hidden = (~checkpoint.model.mask[-config.future * config.frame_tokens :]).sum()
+    masked = 4 * config.width * hidden * config.depth * SAMPLES * DDIM_STEPS
+    assert subject.window_flops(config) == counter.get_total_flops() - masked

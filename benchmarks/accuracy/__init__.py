@@ -1,0 +1,1 @@
+"""The paper's tables for our models, and their speed at equal accuracy."""
