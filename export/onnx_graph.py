@@ -51,7 +51,9 @@ class Network:
     def condition(self, level: str, factors: list[int]) -> str:
         """A row for each multiple of the level."""
         g = self.g
-        angles = g.Mul(level, np.float32(factors)[:, None] * self.model.frequencies.cpu().numpy())
+        angles = g.Mul(
+            level, np.array(factors, np.float32)[:, None] * self.model.frequencies.cpu().numpy()
+        )
         features = g.Concat(g.Cos(angles), g.Sin(angles), axis=-1)
         return self.silu(self.linear(self.silu(self.linear(features, "level_in")), "level_out"))
 
@@ -160,7 +162,8 @@ class Network:
             shift, scale, *rest = self.modulation(condition, f"{name}.modulation", 6)
             qkv = self.qkv(h, shift, scale, name)
             _, k, v = attention.split(qkv)
-            for tensor, label in zip((attention.rotate(k, *tables, 1), v), cached, strict=True):
+            k = attention.rotate(k, tables[0], tables[1], 1)
+            for tensor, label in zip((k, v), cached, strict=True):
                 g.Identity(tensor)
                 g.name_last(label)
             if index < config.depth - 1:
@@ -206,7 +209,8 @@ def build_graph(model: DiT, half: bool, apart: bool = False) -> onnx.ModelProto:
         return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
 
     def cached(names: list[str], axis: str) -> list[onnx.ValueInfoProto]:
-        shape = [axis, config.heads, config.context * config.frame_tokens, config.head_size]
+        tokens = config.context * config.frame_tokens
+        shape: list[str | int] = [axis, config.heads, tokens, config.head_size]
         kind = TensorProto.FLOAT16 if half else TensorProto.FLOAT
         return [helper.make_tensor_value_info(name, kind, shape) for name in names]
 
@@ -217,7 +221,8 @@ def build_graph(model: DiT, half: bool, apart: bool = False) -> onnx.ModelProto:
         frames("x", "rows", future),
         helper.make_tensor_value_info("level", TensorProto.FLOAT, [1]),
     ]
-    outputs, inner = [frames("v", "rows", future)], []
+    outputs = [frames("v", "rows", future)]
+    inner: list[onnx.ValueInfoProto] = []
     if causal:
         cache, past = cache_names(config), cache_names(config, "past")
         network.write_encode(cache)

@@ -17,7 +17,7 @@ class Settings:
     short_windows: bool
 
 
-def report_columns(reports: np.ndarray) -> dict[str, np.ndarray]:
+def report_columns(reports: np.ndarray) -> dict[str, Any]:
     """The core's reports on frames, by their names in `Result`."""
     columns = {name: reports[name].copy() for name in reports.dtype.names or ()}
     return columns | {"trusted": columns["trusted"] != 0}

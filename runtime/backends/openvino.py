@@ -41,19 +41,16 @@ class OpenVino(CpuBackend):
         (compiled,) = self._compile("encode", None, count, threads_each)
         ports = {name: compiled.output(name) for name in self.cache}
 
-        def encoder(request: ov.InferRequest) -> Encoder:
+        def encoder(request: Request) -> Encoder:
             def encode(context: np.ndarray, cache: Feed) -> None:
-                for name, port in ports.items():
-                    if name not in cache:
-                        cache[name] = ov.Tensor(port.element_type, port.shape)
-                    request.set_tensor(port, cache[name])
-                request.input_tensors[0].data[...] = context
-                request.start_async()
-                request.wait()
+                if not cache:
+                    cache.update({n: ov.Tensor(p.element_type, p.shape) for n, p in ports.items()})
+                request.run(cache | {"context": context})
 
             return encode
 
-        return [encoder(compiled.create_infer_request()) for _ in range(count)]
+        named = ports | {"context": compiled.input(0)}
+        return [encoder(Request(compiled, named)) for _ in range(count)]
 
     def runners(
         self, count: int, threads_each: int, levels: list[float], frames: int
@@ -119,29 +116,45 @@ class OpenVino(CpuBackend):
         return self.compiled[key]
 
 
+class Request:
+    """Arrays are copied into its ports, and OpenVINO's own tensors are used where they lie."""
+
+    def __init__(self, compiled: ov.CompiledModel, ports: dict[str, ov.ConstOutput]) -> None:
+        self.request, self.ports = compiled.create_infer_request(), ports
+        self.held: Feed = {}  # what each port has, since asking or setting is slow
+
+    def run(self, feed: Feed) -> None:
+        for name, port in self.ports.items():
+            given = feed[name]
+            if isinstance(given, np.ndarray):
+                if name not in self.held:
+                    self.held[name] = self.request.get_tensor(port).data
+                self.held[name][...] = given
+            elif self.held.get(name) is not given:
+                self.request.set_tensor(port, given)
+                self.held[name] = given
+        self.request.start_async()
+        self.request.wait()
+
+
 class Chain:
     """Runs a model's parts in turn."""
 
     def __init__(self, parts: list[ov.CompiledModel]) -> None:
-        self.steps: list[tuple[ov.InferRequest, list[tuple[str, ov.ConstOutput]]]] = []
+        self.steps: list[Request] = []
         carried: list[ov.Tensor] = []
         for part in parts:
-            request, named = part.create_infer_request(), len(part.inputs) - len(carried)
+            named = len(part.inputs) - len(carried)
+            step = Request(part, {port.any_name: port for port in part.inputs[:named]})
             for index, tensor in enumerate(carried, named):
-                request.set_input_tensor(index, tensor)
-            self.steps.append((request, [(port.any_name, port) for port in part.inputs[:named]]))
-            carried = request.output_tensors
+                step.request.set_input_tensor(index, tensor)
+            self.steps.append(step)
+            carried = step.request.output_tensors
         self.output = carried[0]
 
     def __call__(self, feed: Feed) -> np.ndarray:
-        for request, ports in self.steps:
-            for name, port in ports:
-                if isinstance(feed[name], ov.Tensor):
-                    request.set_tensor(port, feed[name])
-                else:
-                    request.get_tensor(port).data[...] = feed[name]
-            request.start_async()
-            request.wait()
+        for step in self.steps:
+            step.run(feed)
         return self.output.data
 
 
