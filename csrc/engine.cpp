@@ -82,6 +82,7 @@ StepRule Engine::step_rule(std::optional<double> tau, std::optional<int64_t> ste
          "or export a model that was trained with --mask causal");
   }
   if (const Calibration* found = spec.calibration(rule.ddim_steps)) rule.calibration = *found;
+  if (!tau && !step && rule.calibration && rule.calibration->step) step = rule.calibration->step;
   if (tau || (!step && rule.calibration)) {
     rule.tau = tau ? *tau : rule.calibration->tau;
     rule.short_windows =

@@ -34,8 +34,8 @@ class Engine {
   void denoise(const float* context, const float* x, float level, int trajectories, int samples,
                int frames, float* v) const;
 
-  // τ if given, else the step if given, else the τ calibrated for S, else steps of F. S defaults to
-  // the engine's, and short windows to the calibration's choice.
+  // τ if given, else the step if given, else what was calibrated for S, else steps of F. S defaults
+  // to the engine's, and short windows to the calibration's choice.
   StepRule step_rule(std::optional<double> tau, std::optional<int64_t> step,
                      std::optional<int64_t> ddim_steps, std::optional<bool> short_windows) const;
 

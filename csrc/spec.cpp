@@ -43,7 +43,7 @@ std::vector<Channel> read_scales(const Json& metadata, size_t count) {
   return scales;
 }
 
-Calibration read_calibration(const Json& entry) {
+Calibration read_calibration(const Json& entry, int future) {
   Calibration calibration;
   calibration.ddim_steps = int(entry["ddim_steps"].integer(1, kMaxDdimSteps));
   calibration.tau = entry["tau"].number();
@@ -51,6 +51,7 @@ Calibration read_calibration(const Json& entry) {
   if (const Json* value = entry.find("error_gain")) calibration.error_gain = value->number();
   if (const Json* value = entry.find("error_power")) calibration.error_power = value->number();
   if (const Json* value = entry.find("short_windows")) calibration.short_windows = value->boolean();
+  if (const Json* value = entry.find("step")) calibration.step = int(value->integer(0, future));
   return calibration;
 }
 
@@ -89,7 +90,8 @@ Spec::Spec(const Json& metadata) {
   }
   if (const Json* value = metadata.find("probe")) probe = floats(*value);
   if (const Json* list = metadata.find("calibrations")) {
-    for (const Json& entry : list->elements()) calibrations.push_back(read_calibration(entry));
+    for (const Json& entry : list->elements())
+      calibrations.push_back(read_calibration(entry, future));
   }
 }
 

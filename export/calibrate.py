@@ -30,12 +30,9 @@ def calibrate(
     if ddim_steps is None and engine.spec.ddim_steps_fixed:
         ddim_steps = engine.spec.ddim_steps
     chosen, better = Search(engine, task, seed, say).run(ddim_steps)
-    scores, sampling = chosen.scores, chosen.sampling
+    scores, sampling = (better or chosen).scores, chosen.sampling
     if scores["diverged"].all():
         raise DivergedError("every forecast turned non-finite; check the input's units and range")
-    if better:
-        step = better.sampling["step"]
-        say(f"Fixed steps of {step} beat every τ on this data; pass --step {step} to take them.")
 
     gathered, errors = scores["gathered"], scores["error_by_frame"]
     gain, power = trust.fit_error(gathered, errors, tolerance)
@@ -44,10 +41,11 @@ def calibrate(
     text = "Here {} of the frames are trusted, {} of those rightly, and {} of those well within."
     say(text.format(*("none" if share is None else f"{share:.0%}" for share in shares)))
     # An infinite τ is stored as one that passes all the uncertainty seen here.
-    passes_all = 1.001 * float(np.nanmax(scores["uncertainty"])) + trust.LEAST_GATHERED
+    passes_all = 1.001 * float(np.nanmax(chosen.scores["uncertainty"])) + trust.LEAST_GATHERED
     tau = sampling["tau"] if np.isfinite(sampling["tau"]) else passes_all
+    step = better.sampling["step"] if better else 0
     return Calibration(
-        sampling["ddim_steps"], tau, tolerance, gain, power, sampling["short_windows"]
+        sampling["ddim_steps"], tau, tolerance, gain, power, sampling["short_windows"], step
     )
 
 
@@ -96,7 +94,10 @@ def main() -> None:
     checkpoint.spec = dataclasses.replace(spec, calibrations=(*others, found), ddim_steps=default)
     checkpoint.save(args.model)
     short = " with short windows" if found.short_windows else ""
-    print(f"stored τ = {found.tau:.3g}{short} for {found.ddim_steps} DDIM steps in {args.model}")
+    rule = f"τ = {found.tau:.3g}{short}"
+    if found.step:
+        rule = f"fixed steps of {found.step}, which beat every τ,"
+    print(f"stored {rule} for {found.ddim_steps} DDIM steps in {args.model}")
     if default != found.ddim_steps:
         print(f"Its default stays S = {default}; pass --ddim-steps {found.ddim_steps} to use this.")
 

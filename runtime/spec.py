@@ -29,6 +29,7 @@ class Calibration:
     error_gain: float = 0.0
     error_power: float = 1.0
     short_windows: bool = False  # whether windows stop short after small steps
+    step: int = 0  # a fixed step that beat every τ, and is taken in its place; or 0
 
 
 @dataclass(frozen=True)

@@ -65,10 +65,12 @@ def test_a_tau_between_the_extremes_is_no_worse_than_any_fixed_step_on_unseen_da
     assert error(tau=found.tau) < 1.1 * min(error(step=step) for step in range(1, 5))
 
 
-def test_a_fixed_step_that_no_tau_can_match_is_named(tmp_path):
+def test_a_fixed_step_that_no_tau_can_match_becomes_the_default(tmp_path):
     engine = still.engine(tmp_path, lambda *_: 0.001, bias=lambda lead: 0.05 * (lead != 3))
-    assert "pass --step 3" in calibrated(engine)[2]
-    assert "--step" not in calibrated(still.engine(tmp_path, lambda *_: 0.001))[2]
+    found = calibrated(engine)[0]
+    stored = still.engine(tmp_path, lambda *_: 0.001, calibrations=(found,))
+    assert (stored.settings().step, stored.settings(tau=1).step) == (3, None)
+    assert calibrated(stored)[0].step == 0
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import torch
 from runtime import Engine, InputError
 from tests import oracle
 from tests.commands import refusal, succeed
+from tests.test_readers_forms import save_well
 from training import diffusion, distillation
 from training.checkpoint import Checkpoint
 from training.data import Examples
@@ -107,3 +108,18 @@ def test_a_systems_preset_states_its_symmetries_and_flags_override_it(data):
     assert (preset.spec.system, len(preset.recipe["symmetries"])) == ("gray-scott", 3)
     assert (plain.model.config.mask, plain.model.config.periodic) == ("full", (False, False))
     assert plain.recipe["symmetries"] == []
+
+
+def test_the_turbulent_preset_trains_from_a_folder_of_the_wells_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rng = np.random.default_rng(0)
+    Path("train").mkdir()
+    for cooling in ("0.03", "3.16"):
+        values = rng.standard_normal((2, 10, 8, 8, 24), np.float32)
+        save_well(f"train/layer_tcool_{cooling}.hdf5", values, rng)
+    flags = ["--preset=turbulent-layer", "--steps=1", "--validation=0", "--device=cpu"]
+    succeed("training.train", "--data=train", "--output=a.safetensors", *flags)
+    found = Checkpoint.load(Path("a.safetensors"))
+    assert found.spec.channels[1:4] == ("density", "velocity_x", "velocity_y")
+    assert (found.spec.grid, found.model.config.periodic) == ((8, 24), (True, False))
+    assert (found.spec.time_step, *found.spec.spacing) == pytest.approx([0.1] * 3)

@@ -104,7 +104,7 @@ typedef struct dro_settings {
   int32_t samples;       /* K, or 0 for 2 */
   int32_t ddim_steps;    /* S, or 0 for the engine's */
   int32_t step;          /* a fixed step, or 0 to follow τ */
-  double tau;            /* or 0 for the calibrated τ; with none, every step is F */
+  double tau;            /* or 0 for the calibrated rule; with none, every step is F */
   uint64_t seed, id;     /* which together name the noise */
   int32_t short_windows; /* one of the above */
 } dro_settings;
