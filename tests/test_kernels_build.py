@@ -98,6 +98,12 @@ def test_stores_to_x_are_as_wide_as_the_grid_is_aligned(grid_y, widest):
     assert {int(width or 1) for width in widths} == {widest}
 
 
+def test_a_cache_that_ends_within_a_tile_is_still_loaded_in_a_pipeline():
+    network = engine.network_of(random_checkpoint(grid=(40, 56), depth=1, mask="causal").model)
+    (kernel,) = network.kernels(tiles.look_up(network.shape, "sm_90")[0][1], "attention", "sm_90")
+    assert re.search(r"LDGSTS\S*\.128", compile_kernel(kernel, "sm_90").sass())
+
+
 def test_the_file_predicts_as_pytorch_does(checkpoint, built):
     context, x = np.split(np.random.default_rng(0).standard_normal((1, 10, 1, 64, 64), "f"), [4], 1)
     x = x[:, :2] if checkpoint.model.config.mask == "causal" else x

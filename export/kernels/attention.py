@@ -183,6 +183,7 @@ def attend(
                 source = qkv
             elif CONTEXT_TOKENS % KEY_TILE:
                 source = tl.where(keys[:, None] < CONTEXT_TOKENS, cache, qkv)
+                source = tl.multiple_of(source, (16, 16))  # or Triton 3.9 loads value by value
             else:
                 source = tl.where(first < CONTEXT_TOKENS, cache, qkv)
             k = _load_rotated(source + WIDTH, cos, sin, places, 1.0, WIDTH, HEAD_SIZE, ROTATE)
