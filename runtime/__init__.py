@@ -4,8 +4,10 @@ from runtime.engine import Engine
 from runtime.errors import DeviceError, DivergedError, EngineError, InputError, RolloutError
 from runtime.readers import Trajectories, read
 from runtime.results import Result, Settings, Window
+from runtime.runs import forecast
 from runtime.spec import Calibration, Spec, probe_input
 from runtime.stream import Piece, State
+from runtime.tally import Tally
 
 __all__ = [
     "Calibration",
@@ -20,8 +22,10 @@ __all__ = [
     "Settings",
     "Spec",
     "State",
+    "Tally",
     "Trajectories",
     "Window",
+    "forecast",
     "probe_input",
     "read",
 ]

@@ -1,7 +1,9 @@
 """What the command lines share: a user's mistake ends in a short message, not a traceback."""
 
 import argparse
+import signal
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,14 +13,45 @@ from tqdm import tqdm
 from runtime.errors import RolloutError
 
 
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, as a scheduler sends when the time is up."""
+
+
 def run(main: Callable[[], None]) -> None:
     try:
         main()
-    except (RolloutError, OSError, MemoryError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        sys.exit(130)
+    except (RolloutError, OSError, MemoryError, KeyboardInterrupt) as error:
+        message, status = explain(error)
+        print(message, file=sys.stderr)
+        sys.exit(status)
+
+
+def explain(error: BaseException) -> tuple[str, int]:
+    """What to print, and the exit status."""
+    notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
+    if isinstance(error, Terminated):
+        return f"terminated{notes}", 128 + signal.SIGTERM
+    if isinstance(error, KeyboardInterrupt):
+        return f"interrupted{notes}", 128 + signal.SIGINT
+    if isinstance(error, RolloutError | OSError | MemoryError):
+        return f"error: {error}{notes}", 1
+    if isinstance(error, SystemExit):
+        return str(error), 1
+    return "".join(traceback.format_exception(error)), 1
+
+
+@contextmanager
+def stopping_on_sigterm() -> Iterator[None]:
+    """Unwind as for Ctrl-C."""
+
+    def stop(*_: object) -> None:
+        raise Terminated
+
+    before = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 @contextmanager

@@ -117,7 +117,9 @@ class Engine:
             **report_columns(reports),
         )
         if not result.step.all():
-            raise DivergedError(_describe_divergence(result.step), result)
+            failed = np.flatnonzero(~result.step.all(axis=1))
+            places = [(row, result.step[row].argmin()) for row in failed[:5]]
+            raise DivergedError(describe_divergence(places, len(failed)), result)
         return result
 
     def stream(
@@ -255,10 +257,9 @@ def _check_room(shape: tuple[int, ...], device: _core.Device) -> None:
         )
 
 
-def _describe_divergence(step: np.ndarray) -> str:
-    failed = np.flatnonzero(~step.all(axis=1))
-    places = [f"trajectory {row} at frame {step[row].argmin()}" for row in failed[:5]]
-    more = f" and {len(failed) - 5} more" if len(failed) > 5 else ""
+def describe_divergence(first: list[tuple[int, int]], count: int) -> str:
+    places = [f"trajectory {row} at frame {frame}" for row, frame in first]
+    more = f" and {count - len(first)} more" if count > len(first) else ""
     return (
         f"the forecast turned non-finite in {', '.join(places)}{more}; "
         "check that the input has the units and range of the training data"

@@ -9,7 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from runtime import DivergedError, Engine, cli, estimates, files, options, readers, scoring, summary
+from runtime import (
+    DivergedError,
+    Engine,
+    cli,
+    estimates,
+    files,
+    launch,
+    options,
+    readers,
+    scoring,
+    summary,
+)
+from runtime.ranks import Ranks
 from runtime.scoring import Scores, Task
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -67,7 +79,7 @@ def print_report(found: dict[str, Any]) -> None:
         print(f"{name:31}{text}" + ("" if error is None else f" ± {error:.2g}"))
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m runtime.evaluate", description=__doc__)
     scoring.add_data_arguments(parser)
     options.add_arguments(parser)
@@ -75,9 +87,11 @@ def main() -> None:
         "--plot", type=Path, metavar="FILE", help="sweep τ, and draw the paper's Figures 2, 3, 5, 6"
     )
     parser.add_argument("--overwrite", action="store_true", help="replace the plot's file")
-    args = parser.parse_args()
+    return parser.parse_args()
 
-    engine, sampling = options.open_engine(args), options.sampling(args)
+
+def work(args: argparse.Namespace, ranks: Ranks) -> None:
+    engine, sampling = options.open_engine(args, ranks), options.sampling(args)
     data = readers.from_arguments(args.input, args, engine.spec)
     task = Task.of(data, args.given or engine.spec.context, args.frames)
     if args.plot:
@@ -85,7 +99,7 @@ def main() -> None:
         with cli.needs_extra("plot"):
             from runtime import paper_figures
 
-    scores = measure(engine, task, task.rows, sampling)
+    scores = scoring.shared(ranks, task, lambda rows: measure(engine, task, rows, sampling))
     found = report(engine, scores, args.ddim_steps)
     if diverged := found["diverged"]:
         first = ", ".join(map(str, diverged[:5])) + (", ..." if len(diverged) > 5 else "")
@@ -94,12 +108,18 @@ def main() -> None:
             f"left out of the mean errors: trajectory {first}",
             file=sys.stderr,
         )
-    if args.json:
+    if ranks.leads and args.json:
         print(json.dumps(found), flush=True)
-    else:
+    elif ranks.leads:
         print_report(found)
     if args.plot:
-        paper_figures.write(engine, task, sampling, scores, args.plot)
+        paper_figures.write(engine, task, sampling, scores, args.plot, ranks)
+
+
+def main() -> None:
+    args = parse_arguments()
+    with launch.joined(args) as ranks:
+        work(args, ranks)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import itertools
 import os
 import secrets
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -52,12 +52,10 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def write_arrays(
-    path: Path, frames: np.ndarray, extra: Mapping[str, np.ndarray] | None = None
-) -> None:
-    """Write `frames` alone to a `.npy` file, or with the `extra` arrays to a `.npz` file."""
+def write_arrays(path: Path, frames: np.ndarray) -> None:
+    """Write a `.npy` or `.npz` file at once."""
     with replacing(path) as partial, partial.open("wb") as file:
         if path.suffix.lower() == ".npy":
             np.save(file, frames)
         else:
-            np.savez(file, frames=frames, allow_pickle=False, **extra or {})
+            np.savez(file, frames=frames, allow_pickle=False)

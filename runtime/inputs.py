@@ -60,14 +60,14 @@ def read_contexts(data: Any, spec: Spec, given: int | None, device: _core.Device
     if hasattr(data, "__dlpack_device__") and data.__dlpack_device__()[0] in CUDA_DEVICE_TYPES:
         with _converting(), device:  # PyTorch hands over arrays of the current GPU only
             array = _core.Array(data.__dlpack__(stream=LEGACY_DEFAULT_STREAM))
-        first = _first_frame(array.shape, spec, given)
+        first = first_frame(array.shape, spec, given)
         return Contexts(array, first, array.shape[0] if len(array.shape) == 5 else 1, True)
 
     with _converting():
         values = data if isinstance(data, readers.Trajectories) else np.asanyarray(data)
     if values.dtype.kind not in "fiu":
         raise InputError(f"the input holds {values.dtype} values, and frames must be real numbers")
-    first = _first_frame(values.shape, spec, given)
+    first = first_frame(values.shape, spec, given)
     contexts = (values if values.ndim == 5 else values[None])[:, first : first + spec.context]
     if np.ma.is_masked(contexts):
         raise InputError("the input has masked values; the model needs one in every cell")
@@ -83,7 +83,7 @@ def _converting() -> Iterator[None]:
         raise InputError(f"the input cannot be read as an array: {error}") from error
 
 
-def _first_frame(shape: tuple[int, ...], spec: Spec, given: int | None) -> int:
+def first_frame(shape: tuple[int, ...], spec: Spec, given: int | None) -> int:
     if len(shape) not in (4, 5) or shape[-3:] != spec.frame_shape or 0 in shape:
         frame = ", ".join(map(str, spec.frame_shape))
         raise InputError(

@@ -1,9 +1,11 @@
 """The engine and sampling flags that `rollout` and `evaluate` share."""
 
 import argparse
+import os
 from typing import Any
 
-from runtime import Engine, _core, backends, bundled, cli
+from runtime import Engine, _core, backends, bundled, cli, launch
+from runtime.ranks import ALONE, Ranks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--engine", default=bundled.DEFAULT, metavar="FILE", help="default: the bundled %(default)s"
     )
-    add("--device", help="cpu or cuda:N; default: cpu for dit.onnx, else cuda:0")
+    add("--device", help="cpu or cuda:N; default: cpu for dit.onnx, else a GPU for each rank")
     add(
         "--backend",
         choices=backends.ONNX_BACKENDS,
@@ -39,10 +41,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--seed", type=cli.natural, default=0, metavar="N", help="default: %(default)s")
     parser.add_argument("--json", action="store_true", help="print the summary as one JSON object")
+    launch.add_arguments(parser)
 
 
-def open_engine(args: argparse.Namespace) -> Engine:
-    return Engine(args.engine, args.device, backend=args.backend, threads=args.threads)
+def open_engine(args: argparse.Namespace, ranks: Ranks = ALONE) -> Engine:
+    """Under a launcher, a GPU that is not given by its number is the rank's own."""
+    device = args.device
+    if ranks.local_rank is not None and device in (None, "cuda"):
+        file = _core.EngineFile(os.fsencode(bundled.resolve(args.engine)))
+        device = launch.gpu_of(ranks.local_rank) if device or file.kind != "onnx" else None
+    return Engine(args.engine, device, backend=args.backend, threads=args.threads)
 
 
 def sampling(args: argparse.Namespace) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import MaxNLocator
 
 from runtime import Engine, cli, estimates, files, scoring, summary, sweep
+from runtime.ranks import Ranks
 from runtime.scoring import Scores, Task
 
 ADAPTIVE, FIXED, EVALUATED = "#1f6fb4", "#8a8a8a", "#d1495b"
@@ -22,9 +23,13 @@ MOST_POINTS = 5000
 Run = tuple[dict[str, float], Scores]
 
 
-def write(engine: Engine, task: Task, sampling: dict[str, Any], scores: Scores, path: Path) -> None:
+def write(
+    engine: Engine, task: Task, sampling: dict[str, Any], scores: Scores, path: Path, ranks: Ranks
+) -> None:
     """`scores` are of `sampling`, as `evaluate.measure` gives them."""
-    runs = run_sweep(engine, task, sampling)
+    runs = run_sweep(engine, task, sampling, ranks)
+    if not ranks.leads:
+        return
     channels = min(len(engine.spec.channels), MOST_CHANNELS)
     # Names of files and channels are not formulas.
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):
@@ -45,15 +50,18 @@ def under(sampling: dict[str, Any], **rule: float) -> dict[str, Any]:
     return sampling | {"tau": None, "step": None} | rule
 
 
-def run_sweep(engine: Engine, task: Task, sampling: dict[str, Any]) -> list[Run]:
+def run_sweep(engine: Engine, task: Task, sampling: dict[str, Any], ranks: Ranks) -> list[Run]:
     runs: list[Run] = []
 
     def run(**rule: float) -> Scores:
         title = ", ".join(f"{name} {value:.3g}" for name, value in rule.items())
-        with cli.progress_bar(len(task.rows) * task.frames, "frame", desc=title) as bar:
-            keywords = under(sampling, **rule)
-            scores = scoring.score_rollouts(engine, task, task.rows, bar.update, **keywords)
-        runs.append((rule, scores))
+
+        def score(rows: Sequence[int]) -> Scores:
+            with cli.progress_bar(len(rows) * task.frames, "frame", desc=title) as bar:
+                keywords = under(sampling, **rule)
+                return scoring.score_rollouts(engine, task, rows, bar.update, **keywords)
+
+        runs.append((rule, scores := scoring.shared(ranks, task, score)))
         return scores
 
     sweep.over_tau(run)

@@ -1,28 +1,22 @@
-"""Forecast trajectories. With no flags, run the bundled Cahn-Hilliard model and start."""
+"""Forecast trajectories. With no flags, run the default model on its bundled start."""
 
 import argparse
 import json
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from runtime import (
-    DivergedError,
-    Engine,
-    InputError,
-    Result,
-    _core,
-    bundled,
-    cli,
-    files,
-    options,
-    readers,
-)
+from runtime import Engine, InputError, _core, bundled, cli, files, launch, options, readers
 from runtime.engine import DEFAULT_FRAMES
+from runtime.plots import Reel
+from runtime.ranks import Ranks
+from runtime.runs import Run, check_finite
+from runtime.tally import Tally
+from runtime.writers import Unfinished
 
+PLOT_SUFFIXES = (".png", ".gif", ".svg", ".pdf")
 FAST_ENGINE = """This machine has a GPU, and this run does not use it. For the fast engine:
   pip install '.[export]' && python -m export {model} --output dit.kernels
 and then pass --engine dit.kernels"""
@@ -30,43 +24,55 @@ and then pass --engine dit.kernels"""
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m runtime.rollout", description=__doc__)
-    add = parser.add_argument
-    add("--input", type=Path, metavar="FILE", help=readers.HELP)
+    add, file = parser.add_argument, dict[str, Any](type=Path, metavar="FILE")
+    count = dict[str, Any](type=cli.positive, metavar="N")
+    add("--input", **file, help=readers.HELP)
+    add("--output", **file, help=".npy; or .npz, .h5 or .nc to add uncertainty, step, trusted")
+    add("--plot", **file, help="draw the first trajectory: .png, .svg, .pdf, or .gif to animate")
+    add("--given", **count, help="how many frames are observed; default: all")
+    add("--frames", **count, default=DEFAULT_FRAMES, help="default: %(default)s")
     add(
-        "--output",
-        type=Path,
-        metavar="FILE",
-        help=".npy, or .npz to add uncertainty, step, trusted",
-    )
-    add(
-        "--given", type=cli.positive, metavar="N", help="how many frames are observed; default: all"
-    )
-    add(
-        "--frames",
+        "--ensemble",
         type=cli.positive,
-        default=DEFAULT_FRAMES,
-        metavar="N",
-        help="default: %(default)s",
+        default=1,
+        metavar="M",
+        help="independent rollouts of each start, with their mean and spread",
     )
-    add("--overwrite", action="store_true", help="replace the output if it exists")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--overwrite", action="store_true", help="replace the output and the plot if they exist")
+    add("--resume", action="store_true", help="go on with the output's unfinished run")
     readers.add_arguments(parser)
     options.add_arguments(parser)
-    return parser.parse_args()
+    args = parser.parse_args()
+    if args.resume and not args.output:
+        parser.error("--resume needs the --output of the run to go on with")
+    return args
 
 
-def read_input(args: argparse.Namespace, engine: Engine) -> readers.Trajectories:
+def read_input(args: argparse.Namespace, engine: Engine) -> tuple[readers.Trajectories, str]:
+    """The data, and what to call it."""
+    spec = engine.spec
     if args.input:
-        return readers.from_arguments(args.input, args, engine.spec)
-    start = readers.read(bundled.start(bundled.DEFAULT))
-    if start.shape[2:] != engine.spec.frame_shape:
-        raise InputError("the bundled start does not fit this engine; pass --input")
-    return start
+        return readers.from_arguments(args.input, args, spec), str(args.input)
+    system = spec.system or bundled.DEFAULT
+    if system in bundled.names() and bundled.start(system).exists():
+        start = readers.read(bundled.start(system), axes="NTCXY")
+        if start.shape[2:] == spec.frame_shape and start.shape[1] >= spec.context:
+            return start, f"the bundled {system} start"
+    raise InputError("no bundled start fits this engine; pass --input")
 
 
-def advise(args: argparse.Namespace, engine: Engine) -> None:
+def prepare_plot(args: argparse.Namespace, run: Run) -> Reel:
+    overwrite = args.overwrite or (args.resume and Unfinished(args.output).may_replace())
+    files.check_output(args.plot, PLOT_SUFFIXES, overwrite, [*run.data.paths, run.engine.path])
+    with cli.needs_extra("plot"):
+        import runtime.plots.figures  # noqa: F401
+    return Reel(run)
+
+
+def advise(args: argparse.Namespace, run: Run, note: str) -> None:
     """Say, before the wait, what the user may not expect."""
-    notes = []
-    ddim_steps = engine.spec.ddim_steps if args.ddim_steps is None else args.ddim_steps
+    engine, ddim_steps, notes = run.engine, run.settings.ddim_steps, [note] if note else []
     if ddim_steps not in [entry.ddim_steps for entry in engine.spec.calibrations]:
         fixed = args.tau is None and args.step is None
         steps = f"it takes fixed steps of {engine.spec.future} and " if fixed else "it "
@@ -76,94 +82,110 @@ def advise(args: argparse.Namespace, engine: Engine) -> None:
         )
     if not args.output:
         notes.append("No --output is given, so the frames will not be saved.")
+    elif args.ensemble > 1 and args.output.suffix.lower() == ".npy":
+        notes.append("A .npy file holds the members alone; .npz, .h5 and .nc add mean and spread.")
     if engine.device == "cpu" and not args.device and _core.has_gpu():
         notes.append(FAST_ENGINE.format(model=args.engine))
     for note in notes:
         print(note, file=sys.stderr)
 
 
-def report_strays(engine: Engine, result: Result) -> None:
-    if len(rows := np.flatnonzero(result.strayed.any(axis=1))):
-        spec = engine.spec
+def roll_out(args: argparse.Namespace, run: Run, reel: Reel | None) -> Tally:
+    output = run.writing(args.output, args.overwrite, args.resume) if args.output else None
+    with output or nullcontext("") as note:
+        advise(args, run, note)
+        title = f"rank 0 of {run.ranks.size}" if run.ranks.size > 1 else None
+        with cli.progress_bar(len(run.rows) * args.frames, "frame", desc=title) as bar:
+
+            def leave_out(frames: int) -> None:
+                bar.total -= frames
+
+            return run.roll_out(bar.update, reel.add if reel else None, leave_out)
+
+
+def report_strays(engine: Engine, tally: Tally) -> None:
+    if tally.strayed.count:
+        spec, (row, frame) = engine.spec, tally.strayed.first[0]
         ranges = zip(spec.channels, spec.minimum, spec.maximum, strict=True)
         print(
-            f"In {len(rows)} trajectories the context lies far outside the training data "
+            f"In {tally.strayed.count} trajectories the context lies far outside the training data "
             f"({', '.join(f'{name} {low:.3g} to {high:.3g}' for name, low, high in ranges)}), "
-            f"first in trajectory {rows[0]} before frame {result.strayed[rows[0]].argmax()}. "
+            f"first in trajectory {row} before frame {frame}. "
             "Nothing from there on is trusted; check the input's units.",
             file=sys.stderr,
         )
 
 
-def summarise(
-    args: argparse.Namespace, engine: Engine, result: Result, seconds: float
-) -> dict[str, Any]:
-    trajectories, frames = result.step.shape
-    return options.describe(engine) | {
-        "input": str(args.input or f"the bundled {bundled.DEFAULT} start"),
+def summarise(args: argparse.Namespace, run: Run, tally: Tally, seconds: float) -> dict[str, Any]:
+    settings = run.settings
+    return {
         "output": args.output and str(args.output),
-        "trajectories": trajectories,
-        "frames": frames,
-        "samples": args.samples,
-        "ddim_steps": result.ddim_steps,
-        "short_windows": result.short_windows,
+        "plot": args.plot and str(args.plot),
+        "trajectories": run.contents.starts,
+        "ensemble": args.ensemble,
+        "frames": args.frames,
+        "samples": settings.samples,
+        "ddim_steps": settings.ddim_steps,
+        "short_windows": settings.short_windows,
         "seed": args.seed,
-        "tau": result.tau if result.tau is None else min(result.tau, sys.float_info.max),
-        "windows": result.windows,
-        "mean_step": result.mean_step,
-        "trusted_fraction": float(result.trusted.mean()),
+        "tau": settings.tau if settings.tau is None else min(settings.tau, sys.float_info.max),
+        "windows": tally.windows,
+        "mean_step": tally.mean_step,
+        "trusted_fraction": tally.trusted_fraction,
+        "ranks": run.ranks.size,
+        "resumed_frames": tally.resumed_frames,
         "seconds": seconds,
-        "frames_per_second": result.step.size / seconds,
+        "frames_per_second": (tally.frames - tally.resumed_frames) / seconds,
     }
 
 
 def show(summary: dict[str, Any]) -> str:
-    rule = "fixed" if summary["tau"] is None else f"τ = {summary['tau']:.3g}"
-    return (
-        "engine     {engine} ({backend})\n"
-        "device     {device}\n"
-        "input      {input}\n"
-        "forecast   {trajectories} × {frames} frames, {trusted_fraction:.0%} of them trusted\n"
-        "mean step  {mean_step:.2f} ({rule})\n"
-        "speed      {frames_per_second:.1f} frames per second ({seconds:.2f} s)"
-        + ("\noutput     {output}" if summary["output"] else "")
-    ).format(rule=rule, **summary)
+    ranks = ", on {ranks} ranks" if summary["ranks"] > 1 else ""
+    members = " × {ensemble} members" if summary["ensemble"] > 1 else ""
+    rule = "fixed" if summary["tau"] is None else "τ = {tau:.3g}"
+    lines = {
+        "engine": "{engine} ({backend})",
+        "device": "{device}" + ranks,
+        "input": "{input}",
+        "forecast": "{trajectories}" + members + " × {frames} frames, "
+        "{trusted_fraction:.0%} of them trusted",
+        "resumed": summary["resumed_frames"] and "after {resumed_frames} frames",
+        "mean step": "{mean_step:.2f} (" + rule + ")",
+        "speed": "{frames_per_second:.1f} frames per second ({seconds:.2f} s)",
+        "output": summary["output"] and "{output}",
+        "plot": summary["plot"] and "{plot}",
+    }
+    return "\n".join(f"{label:11}{text.format(**summary)}" for label, text in lines.items() if text)
 
 
-def save(path: Path, result: Result) -> None:
-    extra = {name: getattr(result, name) for name in ("uncertainty", "step", "trusted")}
-    files.write_arrays(path, result.frames, extra)
+def work(args: argparse.Namespace, ranks: Ranks) -> None:
+    engine = options.open_engine(args, ranks)
+    data, source = read_input(args, engine)
+    keywords = options.sampling(args) | {"given": args.given, "ensemble": args.ensemble}
+    run = Run(engine, data, args.frames, ranks=ranks, **keywords)
+    reel = prepare_plot(args, run) if args.plot else None
+
+    started = time.perf_counter()
+    tally = roll_out(args, run, reel)
+    seconds = time.perf_counter() - started
+    if reel and ranks.leads:
+        from runtime.plots import figures
+
+        figures.write(reel, args.plot)
+    ranks.gather(None)  # so that a divergence fails all of them at once
+    check_finite(tally)
+    if ranks.leads:
+        report_strays(engine, tally)
+        summary = (
+            options.describe(engine) | {"input": source} | summarise(args, run, tally, seconds)
+        )
+        print(json.dumps(summary) if args.json else show(summary))
 
 
 def main() -> None:
     args = parse_arguments()
-    engine = options.open_engine(args)
-    data = read_input(args, engine)
-    if args.output:
-        sources = [*data.paths, engine.path]
-        files.check_output(args.output, files.ARRAY_SUFFIXES, args.overwrite, sources)
-    advise(args, engine)
-
-    started = time.perf_counter()
-    try:
-        with cli.progress_bar(len(data) * args.frames, "frame") as bar:
-            result = engine.rollout(
-                data, args.frames, given=args.given, progress=bar.update, **options.sampling(args)
-            )
-    except DivergedError as error:
-        if not (args.output and error.result):
-            raise
-        # Under another name, so that nothing downstream takes it for a good forecast.
-        kept = files.unused_name(args.output, "diverged")
-        save(kept, error.result)
-        raise DivergedError(
-            f"{error}\n{kept} holds the rest, with NaN from each failure on"
-        ) from error
-    summary = summarise(args, engine, result, time.perf_counter() - started)
-    report_strays(engine, result)
-    if args.output:
-        save(args.output, result)
-    print(json.dumps(summary) if args.json else show(summary))
+    with launch.joined(args) as ranks:
+        work(args, ranks)
 
 
 if __name__ == "__main__":

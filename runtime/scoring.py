@@ -11,6 +11,7 @@ import numpy as np
 
 from runtime import DivergedError, Engine, InputError, Result, cli, metrics, readers
 from runtime.engine import GPU_ROWS
+from runtime.ranks import Ranks
 
 # Arrays whose first axis is the trajectory. Those of any share of the rows can be `joined`.
 Scores = dict[str, np.ndarray]
@@ -70,6 +71,13 @@ def usual_batch(engine: Engine) -> int:
 
 def joined(parts: Sequence[Scores]) -> Scores:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def shared(ranks: Ranks, task: Task, score: Callable[[Sequence[int]], Scores]) -> Scores:
+    """Each rank scores a run of the trajectories, and all get the scores of all."""
+    first, end = (math.ceil(len(task.rows) * (ranks.rank + n) / ranks.size) for n in (0, 1))
+    parts = ranks.gather(score(task.rows[first:end]) if first < end else None)
+    return joined([part for part in parts if part])
 
 
 def score_frames(predicted: np.ndarray, observed: np.ndarray, true: np.ndarray) -> Scores:

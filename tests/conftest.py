@@ -1,5 +1,6 @@
 import functools
 import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -42,3 +43,19 @@ def small_onnx(small, tmp_path_factory):
     path = tmp_path_factory.mktemp("engine") / "dit.onnx"
     path.write_bytes(onnx_engine.build(small))
     return path
+
+
+@pytest.fixture
+def toy(tmp_path, monkeypatch):
+    """A toy engine and a start in the working folder, on which the commands run."""
+    from tests import toy_rollout
+
+    def open_engine(args, ranks):
+        return toy_rollout.open_engine(args.engine, lambda: found.before_window())
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("runtime.options.open_engine", open_engine)
+    engine, start = toy_rollout.prepare(tmp_path)
+    flags = ["--engine=toy.onnx", "--input=start.npy", "--frames=23"]
+    found = SimpleNamespace(engine=engine, start=start, flags=flags, before_window=lambda: None)
+    return found

@@ -110,7 +110,7 @@ def test_existing_files_are_safe(flags, tmp_path):
     for name in ("start.npy", "link.npy"):
         assert "also an input" in refusal(ROLLOUT, *flags, "--output", name, "--overwrite")
     assert "not a writable folder" in refusal(ROLLOUT, *flags, "--output=no/out.npy")
-    assert ".npy or .npz" in refusal(ROLLOUT, *flags, "--output=out.csv")
+    assert ".npy or .npz or .h5 or .nc" in refusal(ROLLOUT, *flags, "--output=out.csv")
 
 
 def test_a_failed_write_keeps_the_old_file_and_leaves_no_other(tmp_path):

@@ -1,0 +1,35 @@
+"""The mean and the spread of an ensemble's members, once they are written."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from runtime.writers import Writer
+from runtime.writers.contents import OF_ENSEMBLES
+
+MAX_MEMBERS = 2**16
+
+
+def mean_and_spread(members: Iterator[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """By Welford's method in float64, with one member in memory at a time."""
+    first = next(members)
+    mean, squares, count = first.astype(np.float64), np.zeros(first.shape), 1
+    for member in members:
+        count += 1
+        change = member - mean
+        mean += change / count
+        squares += change * (member - mean)
+    return mean.astype(np.float32), np.sqrt(squares / (count - 1)).astype(np.float32)
+
+
+def summarise(writer: Writer, start: int) -> None:
+    """The members go in order, so the result does not depend on who wrote them, or when."""
+    contents = writer.contents
+    rows = range(start * contents.members, (start + 1) * contents.members)
+    record = writer.journal[contents.rows + start]
+    for times in contents.blocks(record.done):
+        with np.errstate(all="ignore"):  # a member may have diverged
+            found = mean_and_spread(writer.read("frames", row, times) for row in rows)
+        blocks = dict(zip(OF_ENSEMBLES, found, strict=True))
+        record = writer.write(start, times.start, blocks, record._replace(done=times.stop))
+        writer.vouch(contents.rows + start, record)

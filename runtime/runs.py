@@ -1,0 +1,208 @@
+"""A run from an input to an output file: in flat memory, on any number of ranks, and resumable."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import math
+import operator
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runtime import _core, ensembles, readers
+from runtime.engine import DEFAULT_FRAMES, Engine, describe_divergence
+from runtime.errors import DivergedError, InputError
+from runtime.inputs import first_frame, whole_number
+from runtime.ranks import ALONE, Ranks
+from runtime.readers import Trajectories
+from runtime.share import Share, Watcher
+from runtime.tally import Tally
+from runtime.writers import Contents, Labels, Unfinished, Writer
+from runtime.writers.contents import BLOCK_VALUES, OF_ROLLOUTS
+
+
+def forecast(
+    engine: Engine,
+    data: Trajectories | np.ndarray,
+    output: str | os.PathLike[str],
+    frames: int = DEFAULT_FRAMES,
+    *,
+    overwrite: bool = False,
+    resume: bool = False,
+    comm: Any = None,
+    progress: Callable[[int], object] | None = None,
+    **keywords: Any,
+) -> Tally:
+    """Write what `python -m runtime.rollout` would, with keywords that mirror its flags.
+
+    The ranks of `comm`, an mpi4py communicator, share the work, and all must make this call.
+    """
+    run = Run(engine, data, frames, ranks=Ranks(comm), **keywords)
+    with run.writing(Path(output), overwrite, resume):
+        tally = run.roll_out(progress)
+    check_finite(tally)
+    return tally
+
+
+def check_finite(tally: Tally) -> None:
+    if tally.diverged.count:
+        rest = f"\n{tally.output} holds the rest, with NaN from each failure on"
+        cause = describe_divergence(tally.diverged.first, tally.diverged.count)
+        raise DivergedError(cause + (rest if tally.output else ""))
+
+
+class Run:
+    """It checks its settings as it is made. `roll_out` saves nothing unless inside `writing`."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        data: Trajectories | np.ndarray,
+        frames: int,
+        *,
+        given: int | None = None,
+        ensemble: int = 1,
+        seed: int = 0,
+        batch: int | None = None,
+        ranks: Ranks = ALONE,
+        **sampling: Any,
+    ) -> None:
+        first = first_frame(np.shape(data), engine.spec, given)
+        self.data = readers.wrap(data if np.ndim(data) == 5 else data[None])
+        self.engine, self.ranks, self.batch, self.sampling = engine, ranks, batch, sampling
+        self.given = first + engine.spec.context
+        self.contexts = self.data.view(time=slice(first, self.given))
+        self.seed = whole_number("seed", seed, 0, 2**64 - 1)
+        self.settings = engine.settings(**sampling)
+        self.contents = Contents(
+            len(self.data),
+            whole_number("ensemble", ensemble, 1, ensembles.MAX_MEMBERS),
+            whole_number("frames", frames, 1, _core.MAX_FRAMES),
+            engine.spec.frame_shape,
+        )
+        self.rows = ranks.share(self.contents.rows)
+        self._unfinished: Unfinished | None = None
+
+    @functools.cached_property
+    def labels(self) -> Labels:
+        with self.engine.path.open("rb") as file:
+            checksum = hashlib.file_digest(file, "sha256").hexdigest()
+        run = {
+            "source": "diffusion-rollout",
+            "engine": self.engine.path.name,
+            "engine_sha256": checksum,
+            "input": self.data.paths[0].name if self.data.paths else None,
+            **self._choices(),
+        }
+        return Labels.of(self.data.view(time=slice(self.given)), self.engine.spec, run)
+
+    @contextmanager
+    def writing(self, output: Path, overwrite: bool, resume: bool) -> Iterator[str]:
+        """Begin or resume an output. Yields what became of an earlier run, for the user."""
+        if overwrite and resume:
+            raise InputError("a run is either resumed or overwritten; choose one")
+        unfinished, inputs = Unfinished(output), [*self.data.paths, self.engine.path]
+
+        def prepare(identity: dict[str, Any]) -> str:
+            if stored := resume and unfinished.stored():
+                unfinished.check_resumable(stored, identity)
+                return ""
+            discarded = unfinished.has_work()
+            unfinished.begin(self.contents, self.labels, identity, overwrite)
+            if resume:
+                return f"{output} has no unfinished run, so this one starts from the beginning."
+            return f"The unfinished run of {output} is discarded." if discarded else ""
+
+        with ExitStack() as stack:
+            claim = unfinished.claimed(self.contents, overwrite, resume, inputs)
+            self.ranks.on_leader(lambda: stack.enter_context(claim))
+            identity = self._identity()
+            note = self.ranks.on_leader(lambda: prepare(identity))
+            self._unfinished = unfinished
+            try:
+                yield note
+            except BaseException as error:
+                if unfinished.has_work():
+                    error.add_note(
+                        f"{unfinished.folder.name} keeps the work so far; "
+                        "repeat the command with --resume to go on"
+                    )
+                raise
+            finally:
+                self._unfinished = None
+
+    def roll_out(
+        self,
+        progress: Callable[[int], object] | None = None,
+        watch: Watcher | None = None,
+        resumed: Callable[[int], object] | None = None,
+    ) -> Tally:
+        """`progress` hears of this rank's frames, and `resumed` of those that it need not predict.
+
+        `watch` sees the whole of the first trajectory, on the first rank.
+        """
+        unfinished, contents, ranks = self._unfinished, self.contents, self.ranks
+        if not unfinished:
+            self._digest_contexts()  # which finds bad values before the work
+        with Writer(unfinished, contents) if unfinished else nullcontext() as writer:
+            live = None if writer else watch
+            share = Share(self.contexts, contents, self.rows, writer, live, progress or int)
+            share.count_earlier_work()
+            if resumed:
+                resumed(share.tally.resumed_frames)
+            keywords = self.sampling | {"seed": self.seed, "batch": self.batch}
+            self.engine.stream(share.states(), share.sink, contents.frames, **keywords)
+        tally = Tally()
+        for part in ranks.gather(share.tally):
+            tally.add(part)
+        if unfinished:
+            self._go_over(unfinished, watch)
+            diverged = bool(tally.diverged.count)
+            tally.output = ranks.on_leader(lambda: unfinished.publish(contents, diverged))
+        return tally
+
+    def _go_over(self, unfinished: Unfinished, watch: Watcher | None) -> None:
+        """What needs frames that other ranks or earlier attempts may have written."""
+        with Writer(unfinished, self.contents) as writer:
+            if "ensemble_mean" in writer.places:
+                for start in self.ranks.share(self.contents.starts):
+                    ensembles.summarise(writer, start)
+            if watch and self.ranks.leads:
+                for times in self.contents.blocks():
+                    watch(times.start, {name: writer.read(name, 0, times) for name in OF_ROLLOUTS})
+        self.ranks.gather(None)
+
+    def _choices(self) -> dict[str, Any]:
+        return {
+            "backend": self.engine.backend,
+            "device": self.engine.device.partition(":")[0],
+            "given": self.given,
+            "frames": self.contents.frames,
+            "ensemble": self.contents.members,
+            "seed": self.seed,
+            **dataclasses.asdict(self.settings),
+        }
+
+    def _identity(self) -> dict[str, Any]:
+        """All that the output depends on. Files count by content, so they may be moved."""
+        read = json.dumps([self._digest_contexts(), self.labels.of_input()], sort_keys=True)
+        return {
+            "engine": self.labels.run["engine_sha256"],
+            "input": hashlib.sha256(read.encode()).hexdigest(),
+            **self._choices(),
+        }
+
+    def _digest_contexts(self) -> int:
+        """The ranks share the reading, and the sum does not depend on their number."""
+        size = max(BLOCK_VALUES // math.prod(self.contexts.shape[1:]), 1)
+        total = 0
+        for block in self.ranks.share(math.ceil(len(self.contexts) / size)):
+            digest = hashlib.sha256(block.to_bytes(8))
+            digest.update(self.contexts[block * size : (block + 1) * size].data)
+            total ^= int.from_bytes(digest.digest())
+        return functools.reduce(operator.xor, self.ranks.gather(total))

@@ -1,0 +1,60 @@
+"""What is known of a whole run, in memory that does not grow with it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from runtime.writers.journal import NEVER, Record
+
+LISTED = 5
+
+
+@dataclass
+class Mishaps:
+    count: int = 0
+    first: list[tuple[int, int]] = field(default_factory=list)  # a few, as (trajectory, frame)
+
+    def add(self, count: int, places: Iterable[tuple[int, int]]) -> None:
+        self.count += count
+        self.first = sorted([*self.first, *places])[:LISTED]
+
+
+@dataclass
+class Tally:
+    """Sums over a run's trajectories, those that an earlier attempt finished included."""
+
+    trajectories: int = 0
+    frames: int = 0
+    resumed_frames: int = 0  # that an earlier attempt had written
+    trusted_frames: int = 0
+    windows: int = 0
+    advance: int = 0  # the sum of the windows' steps
+    strayed: Mishaps = field(default_factory=Mishaps)
+    diverged: Mishaps = field(default_factory=Mishaps)
+    output: Path | None = None  # which has another name if a trajectory diverged
+
+    @property
+    def mean_step(self) -> float:
+        return self.advance / self.windows
+
+    @property
+    def trusted_fraction(self) -> float:
+        return self.trusted_frames / self.frames
+
+    def count(self, row: int, record: Record) -> None:
+        """A trajectory that has ended."""
+        self.trajectories += 1
+        self.frames += record.done
+        self.trusted_frames += record.trusted
+        self.windows += record.windows
+        self.advance += record.advance
+        for mishaps, frame in (self.strayed, record.strayed), (self.diverged, record.diverged):
+            if frame != NEVER:
+                mishaps.add(1, [(row, frame)])
+
+    def add(self, other: "Tally") -> None:
+        for name, value in vars(other).items():
+            if isinstance(value, Mishaps):
+                getattr(self, name).add(value.count, value.first)
+            elif isinstance(value, int):
+                setattr(self, name, getattr(self, name) + value)

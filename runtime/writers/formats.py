@@ -1,0 +1,34 @@
+"""The kinds of output. A file lacks its signature until it is sealed, so no library opens it."""
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import BinaryIO, Protocol
+
+from runtime.writers.contents import Contents
+from runtime.writers.labels import Labels
+from runtime.writers.numpy_files import Npy, Npz
+
+SUFFIXES = (".npy", ".npz", ".h5", ".nc")
+
+Offsets = Mapping[str, int]  # of each array's first byte in the file
+Checksums = Callable[[str], Iterable[int]]  # the CRC-32 of each row of an array
+
+
+class Format(Protocol):
+    needs_checksums: bool
+
+    def create(self, path: Path, contents: Contents, labels: Labels) -> Offsets:
+        """Lay the file out, with room for those of the arrays that it holds."""
+
+    def seal(
+        self, file: BinaryIO, contents: Contents, offsets: Offsets, checksums: Checksums
+    ) -> None:
+        """Make the filled file readable. After a crash this is done again."""
+
+
+def format_of(path: Path) -> Format:
+    if numpy_format := {".npy": Npy, ".npz": Npz}.get(path.suffix.lower()):
+        return numpy_format()
+    from runtime.writers.netcdf import NetCdf
+
+    return NetCdf()

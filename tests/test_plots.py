@@ -1,0 +1,79 @@
+"""python -m runtime.rollout --plot."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import runtime
+from runtime import metrics
+from runtime.plots import Reel, figures
+from runtime.runs import Run
+from tests import toy_rollout
+from tests.commands import refusal, succeed
+from tests.test_outputs import labelled
+from tests.test_resume import interrupted
+
+ROLLOUT = "runtime.rollout"
+
+
+def filled(engine, data, frames, **keywords):
+    run = Run(engine, data, frames, **keywords)
+    reel = Reel(run)
+    run.roll_out(watch=reel.add)
+    return reel
+
+
+def test_a_page_shows_the_forecast_the_truth_and_their_difference(toy):
+    _, data = toy_rollout.prepare(Path(), frames=9)
+    result = toy.engine.rollout(data, 6, given=3)
+    panels = figures.page(filled(toy.engine, data, 6, given=3)).axes
+    shown = np.array([p.images[0].get_array().T for p in panels if p.images]).reshape(2, 3, 6, 5, 7)
+    forecast, truth = result.frames[0].swapaxes(0, 1), data[0, 3:].swapaxes(0, 1)
+    np.testing.assert_array_equal(shown, np.stack([forecast, truth, abs(forecast - truth)], 1))
+    curves = {panel.get_title(): panel for panel in panels}
+    for name in ("uncertainty", "step"):
+        drawn = curves[name].patches[0].get_data().values
+        np.testing.assert_array_equal(drawn, getattr(result, name)[0])
+    errors = metrics.frame_errors(result.frames, data[:, 3:])[0]
+    np.testing.assert_allclose(curves["relative L2 error"].lines[0].get_ydata(), errors)
+
+
+def test_a_long_run_is_thinned(toy):
+    reel = filled(toy.engine, toy.start[0], 2002, step=4)
+    result = toy.engine.rollout(toy.start[0], 2002, step=4)
+    assert (len(reel.times), reel.times[-1], len(reel.curve("step"))) == (100, 2001, 668)
+    np.testing.assert_array_equal(reel.forecast, result.frames[0, reel.times])
+    means = result.uncertainty[0, :-1].reshape(-1, 3).mean(axis=1)
+    np.testing.assert_allclose(reel.curve("uncertainty")[:-1], means, rtol=1e-6)
+
+
+def test_the_picture_is_the_same_with_no_output_and_after_resuming(toy):
+    succeed(ROLLOUT, *toy.flags, "--plot=alone.png")
+    flags = ["--plot=resumed.PNG", "--output=out.npy", "--ensemble=2"]
+    interrupted(toy, 4, *flags)
+    succeed(ROLLOUT, *toy.flags, *flags, "--resume")
+    assert Path("alone.png").read_bytes() == Path("resumed.PNG").read_bytes()
+
+
+def test_an_animation_bears_odd_names_gaps_in_the_truth_and_a_divergence(toy):
+    _, data = toy_rollout.prepare(Path(), frames=7)
+    data[0, 2, 0, 0, 0], data[0, 4] = toy_rollout.POISON, np.nan
+    labelled(data, units=["$\\nosuch{$", "a\nb"]).to_netcdf("in.nc")
+    flags = ["--input=in.nc", "--given=3", "--frames=12", "--plot=out.gif"]
+    assert "trajectory 0" in refusal(ROLLOUT, *toy.flags, *flags)
+    with Image.open("out.gif") as animation:
+        assert animation.n_frames == 12
+
+
+def test_a_plot_that_cannot_be_made_is_refused_before_the_work(toy, monkeypatch):
+    toy.before_window = lambda: pytest.fail("it has started")
+    Path("mine.png").write_text("mine")
+    assert "--overwrite" in refusal(ROLLOUT, *toy.flags, "--plot=mine.png")
+    assert ".png or .gif" in refusal(ROLLOUT, *toy.flags, "--plot=out.mp4")
+    monkeypatch.delitem(sys.modules, "runtime.plots.figures")
+    monkeypatch.delattr(runtime.plots, "figures")
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert "'.[plot]'" in refusal(ROLLOUT, *toy.flags, "--plot=out.png")
