@@ -13,6 +13,7 @@ from runtime.errors import InputError
 from runtime.readers.store import Index, Store, Variable
 
 ZIP_HEADER = struct.Struct("<26xHH")  # a member's: the lengths of its name and its extra field
+PREFETCHED_BYTES = 2**20
 
 
 class NumpyStore(Store):
@@ -70,9 +71,21 @@ class NumpyStore(Store):
             return self._inflated[name][index]
         variable, (offset, fortran) = self._variables[name], self._places[name]
         flat = np.frombuffer(self._map, variable.dtype, variable.size, offset)
-        values = np.array(flat.reshape(variable.shape, order="F" if fortran else "C")[index])
+        wanted = flat.reshape(variable.shape, order="F" if fortran else "C")[index]
+        self._prefetch(wanted, flat.ctypes.data - offset)
+        values = np.array(wanted)
         self._map.madvise(mmap.MADV_DONTNEED)  # or every page ever read counts as our memory
         return values
+
+    def _prefetch(self, wanted: np.ndarray, base: int) -> None:
+        """Ask for short, scattered rows by name. A page fault would read far around each."""
+        if wanted.ndim < 2 or not wanted.size:
+            return
+        first, end = (address - base for address in np.lib.array_utils.byte_bounds(wanted[0]))
+        if wanted.strides[0] >= mmap.PAGESIZE and end - first <= PREFETCHED_BYTES:
+            for row in range(len(wanted)):
+                start, skew = divmod(first + row * wanted.strides[0], mmap.PAGESIZE)
+                self._map.madvise(mmap.MADV_WILLNEED, start * mmap.PAGESIZE, skew + end - first)
 
 
 class ArrayStore(Store):
