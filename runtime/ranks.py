@@ -14,7 +14,8 @@ class Ranks:
 
     def __init__(self, comm: Any = None, local_rank: int | None = None) -> None:
         self.comm = comm
-        self.rank, self.size = (comm.rank, comm.size) if comm is not None else (0, 1)
+        self.rank: int = 0 if comm is None else comm.rank
+        self.size: int = 1 if comm is None else comm.size
         self.local_rank = local_rank  # among a launcher's processes on this node
         self.leads = self.rank == 0
 

@@ -95,10 +95,11 @@ def roll_out(args: argparse.Namespace, run: Run, reel: Reel | None) -> Tally:
     with output or nullcontext("") as note:
         advise(args, run, note)
         title = f"rank 0 of {run.ranks.size}" if run.ranks.size > 1 else None
-        with cli.progress_bar(len(run.rows) * args.frames, "frame", desc=title) as bar:
+        total = len(run.rows) * args.frames
+        with cli.progress_bar(total, "frame", desc=title) as bar:
 
             def leave_out(frames: int) -> None:
-                bar.total -= frames
+                bar.total = total - frames
 
             return run.roll_out(bar.update, reel.add if reel else None, leave_out)
 

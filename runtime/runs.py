@@ -155,7 +155,7 @@ class Run:
             share.count_earlier_work()
             if resumed:
                 resumed(share.tally.resumed_frames)
-            keywords = self.sampling | {"seed": self.seed, "batch": self.batch}
+            keywords: dict[str, Any] = self.sampling | {"seed": self.seed, "batch": self.batch}
             self.engine.stream(share.states(), share.sink, contents.frames, **keywords)
         tally = Tally()
         for part in ranks.gather(share.tally):

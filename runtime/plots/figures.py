@@ -53,7 +53,7 @@ def page(reel: Reel) -> Figure:
     rows = [(c, *view) for c in range(reel.forecast.shape[1]) for view in _views(reel, c, 256)]
     heights = (0.3 + len(rows) * (0.08 + 1.25 * _aspect(reel)), 1.9)
     figure = Figure(figsize=(9, sum(heights)), layout="constrained")
-    top, bottom = figure.subfigures(2, height_ratios=heights)
+    top, bottom = figure.subfigures(2, squeeze=False, height_ratios=heights).flat
     grid = top.subplots(len(rows), len(moments), squeeze=False)
     for panels, (channel, name, fields, style) in zip(grid, rows, strict=True):
         images = [_field(p, reel, fields[m], style) for p, m in zip(panels, moments, strict=True)]
@@ -75,7 +75,7 @@ def animation(reel: Reel) -> Iterator[Image.Image]:
     rows, columns = sorted([channels, len(views) // channels])
     heights = (rows * (0.35 + min(5.8 / columns, 2.4) * _aspect(reel)), 1.65)
     figure = Figure(figsize=(8, sum(heights)), dpi=100, layout="constrained")
-    top, bottom = figure.subfigures(2, height_ratios=heights)
+    top, bottom = figure.subfigures(2, squeeze=False, height_ratios=heights).flat
     grid, images = top.subplots(rows, columns, squeeze=False), []
     places = (grid if rows == channels else grid.T).flat
     for panel, (channel, name, fields, style) in zip(places, views, strict=True):

@@ -37,7 +37,7 @@ class Reel:
 
     def add(self, time: int, blocks: Mapping[str, np.ndarray]) -> None:
         finite = np.flatnonzero(blocks["step"])
-        values = [*(blocks[name][finite] for name in CURVES), 1]
+        values = [*(blocks[name][finite] for name in CURVES), np.ones(len(finite))]
         for sums, value in zip(self._sums, values, strict=True):
             np.add.at(sums, (time + finite) // self.span, value)
         for index in range(*np.searchsorted(self.times, [time, time + len(finite)])):

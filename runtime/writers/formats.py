@@ -27,8 +27,8 @@ class Format(Protocol):
 
 
 def format_of(path: Path) -> Format:
-    if numpy_format := {".npy": Npy, ".npz": Npz}.get(path.suffix.lower()):
-        return numpy_format()
+    if (suffix := path.suffix.lower()) in (".npy", ".npz"):
+        return Npy() if suffix == ".npy" else Npz()
     from runtime.writers.netcdf import NetCdf
 
     return NetCdf()

@@ -54,8 +54,8 @@ def _add_coordinates(file: Any, contents: Contents, labels: Labels) -> list[str]
         _add_series(file, START_INDEX, TRAJECTORY, lambda rows: rows // members)
         _add_series(file, MEMBER, TRAJECTORY, lambda rows: rows % members)
 
-    series = {role: (found.values.take, found.attrs) for role, found in labels.grid.items()}
-    series[TIME] = labels.clock.at, labels.clock.attrs
+    series: dict[str, Any] = {TIME: (labels.clock.at, labels.clock.attrs)}
+    series |= {role: (found.values.take, found.attrs) for role, found in labels.grid.items()}
     dims: list[str] = []
     for role, length in zip(ROLES[1:], (contents.frames, *contents.frame_shape), strict=True):
         values, attrs = series.get(role, (None, {}))

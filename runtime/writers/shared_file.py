@@ -19,7 +19,7 @@ class SharedFile:
         fcntl.flock(self._file, fcntl.LOCK_SH)  # so that a new run sees a rank that lingers
 
     def write(self, data: bytes | np.ndarray, offset: int) -> None:
-        left = np.frombuffer(data, np.uint8)
+        left = np.frombuffer(data, np.uint8).data
         with self._named():
             while len(left):
                 count = os.pwrite(self._file.fileno(), left, offset)
