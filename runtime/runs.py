@@ -72,8 +72,11 @@ class Run:
         ranks: Ranks = ALONE,
         **sampling: Any,
     ) -> None:
-        first = first_frame(np.shape(data), engine.spec, given)
-        self.data = readers.wrap(data if np.ndim(data) == 5 else data[None])
+        if np.ma.is_masked(data):
+            raise InputError("the input has masked values; the model needs one in every cell")
+        data = data if isinstance(data, Trajectories) else np.asarray(data)
+        first = first_frame(data.shape, engine.spec, given)
+        self.data = readers.wrap(data if data.ndim == 5 else data[None])
         self.engine, self.ranks, self.batch, self.sampling = engine, ranks, batch, sampling
         self.given = first + engine.spec.context
         self.contexts = self.data.view(time=slice(first, self.given))

@@ -196,3 +196,14 @@ def test_checksums_join():
         head, *parts = (rng.bytes(n) for n in (7, length, length, length))
         joined = joined_crc(zlib.crc32(head), map(zlib.crc32, parts), length)
         assert joined == zlib.crc32(head + b"".join(parts))
+
+
+def test_python_callers_are_refused_as_the_command_is(toy):
+    for data, keywords, cause in [
+        (np.ma.masked_greater(toy.start, 2), {}, "masked"),
+        (toy.start[..., 1:], {}, "has shape"),
+        (toy.start, {"ensemble": 0}, "ensemble must be"),
+        (toy.start, {"resume": True, "overwrite": True}, "choose one"),
+    ]:
+        with pytest.raises(runtime.InputError, match=cause):
+            runtime.forecast(toy.engine, data, "out.nc", **keywords)

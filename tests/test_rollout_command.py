@@ -1,5 +1,6 @@
 """python -m runtime.rollout."""
 
+import dataclasses
 import json
 import pickle
 
@@ -8,6 +9,7 @@ import pytest
 
 from runtime import Engine, files
 from tests.commands import refusal, succeed
+from tests.denoisers import write_bare_engine
 from tests.models import random_context
 
 ROLLOUT = "runtime.rollout"
@@ -135,3 +137,13 @@ def test_a_diverged_forecast_fails_and_is_kept_under_another_name(flags, start, 
 
 def test_the_bundled_start_is_not_forced_on_another_grid(small_onnx):
     assert "pass --input" in refusal(ROLLOUT, "--engine", small_onnx)
+
+
+def test_an_engine_gets_the_start_of_its_own_system(toy, tmp_path, monkeypatch):
+    monkeypatch.setattr("runtime.bundled.FOLDER", tmp_path)
+    np.save("waves.npy", toy.start)
+    write_bare_engine(tmp_path / "waves.onnx", dataclasses.replace(toy.engine.spec, system="waves"))
+    run = succeed(ROLLOUT, "--engine=waves.onnx", "--frames=2", "--output=out.npy")
+    assert "the bundled waves start" in run.out
+    np.testing.assert_array_equal(np.load("out.npy"), toy.engine.rollout(toy.start, 2).frames)
+    assert "pass --input" in refusal(ROLLOUT, "--engine=toy.onnx")
