@@ -22,6 +22,7 @@ def main() -> None:
         metavar="sm_XX",
         help="the one GPU to build for; default: all that the kind allows",
     )
+    add("--fp16", action="store_true", help="round the weights to fp16, which halves dit.onnx")
     add("--overwrite", action="store_true", help="replace the output if it exists")
     args = parser.parse_args()
 
@@ -31,7 +32,10 @@ def main() -> None:
         files.check_output(
             args.output, engines.WRITERS, args.overwrite, [bundled.resolve(args.model)]
         )
-        note = engines.write(models.load(args.model), args.output, args.arch)
+        checkpoint = models.load(args.model)
+        if args.fp16:
+            models.round_to_fp16(checkpoint)
+        note = engines.write(checkpoint, args.output, args.arch)
     print(f"wrote {args.output} ({args.output.stat().st_size / 1e6:.1f} MB). {note}")
 
 

@@ -20,3 +20,10 @@ def load(model: str | Path) -> Checkpoint:
         if path.suffix.lower() == ".onnx"
         else Checkpoint.load(path)
     )
+
+
+def round_to_fp16(checkpoint: Checkpoint) -> None:
+    """The weights alone. The rotary tables and the arithmetic keep their precision."""
+    for name, weight in checkpoint.model.state_dict().items():
+        if not weight.copy_(weight.half()).isfinite().all():
+            raise InputError(f"{name} does not fit fp16; leave out --fp16")

@@ -20,5 +20,5 @@ CAUSAL_SHAPES = {
     "causal 64x64": {"mask": "causal", "depth": 10},
     "causal patch 16": {"mask": "causal", "depth": 4, "patch": 16},
     "causal 64x64x2": {"mask": "causal", "depth": 6, "channels": 2},
-    "causal 32x64x4": {"mask": "causal", "depth": 4, "grid": (32, 64), "channels": 4},
+    "causal 32x64x4": {"mask": "causal", "depth": 6, "grid": (32, 64), "channels": 4},
 }

@@ -14,6 +14,7 @@ import torch
 from export import models, onnx_engine, parity
 from runtime import Engine, EngineError, InputError, Spec, _core
 from tests import oracle
+from tests.commands import succeed
 from tests.denoisers import assert_same
 from tests.models import SMALL, random_checkpoint, random_context
 
@@ -270,3 +271,11 @@ assert not sys.modules.get("openvino_telemetry")
     )
     assert (run.returncode, run.stderr) == (0, "")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_fp16_weights_halve_the_file_and_are_read_back(small_onnx, tmp_path):
+    half = tmp_path / "half.onnx"
+    succeed("export", small_onnx, "--output", half, "--fp16")
+    assert half.stat().st_size < 0.65 * small_onnx.stat().st_size
+    wide, narrow = (onnx_engine.read_checkpoint(p).model.head.weight for p in (small_onnx, half))
+    assert narrow.equal(wide.half().float())

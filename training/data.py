@@ -96,7 +96,7 @@ class Examples:
     def change_scale(self) -> float:
         """The root-mean-square change from the last context frame; 1 if nothing changes."""
         windows = (self.batch(range(number, number + 1)) for number in range(SCALE_EXAMPLES))
-        squares = [diffusion.to_target(*window[:2], 1).square().mean() for window in windows]
+        squares = [diffusion.to_target(c, f, 1).square().mean().item() for c, f, *_ in windows]
         return float(f"{math.sqrt(np.mean(squares)):.3g}") or 1.0
 
     def _stack(self, draw: Callable[[np.random.Generator], tuple], numbers: range) -> list[Tensor]:
