@@ -15,6 +15,15 @@
 namespace dro {
 namespace {
 
+// What `begin_quad` does for the whole quads of a predicted frame, in a loop that vectorises.
+#ifdef __x86_64__
+__attribute__((target_clones("avx512f", "avx2", "default")))
+#endif
+void fill_noise(Key key, uint32_t start, uint32_t lead, uint32_t sample, int quads, float* to) {
+  for (int quad = 0; quad < quads; ++quad)
+    normal_quad(key, start, lead, sample, quad, to + 4 * quad);
+}
+
 class CpuStream final : public Stream {
  public:
   CpuStream(Device& device, int threads) : device_(device), workers_(threads) {}
@@ -40,7 +49,12 @@ class CpuStream final : public Stream {
 
   void begin_window(const Window& w, uint32_t slots) override {
     each_frame(w, slots, w.context_frames + w.frames, [w](uint32_t slot, uint32_t frame) {
-      for (uint32_t quad = 0; 4 * quad < w.frame_size; ++quad) begin_quad(w, slot, frame, quad);
+      const Slot& s = w.slots[slot];
+      const uint32_t lead = frame - w.context_frames;
+      const uint32_t whole = frame >= w.context_frames && lead < s.horizon ? w.frame_size / 4 : 0;
+      for (uint32_t sample = 0; whole && sample < w.samples; ++sample)
+        fill_noise(s.key, s.start, lead, sample, whole, sample_frame(w, slot, sample, lead));
+      for (uint32_t quad = whole; 4 * quad < w.frame_size; ++quad) begin_quad(w, slot, frame, quad);
     });
   }
 

@@ -83,9 +83,7 @@ def test_cuda_window_kernels_give_the_cpus_results(path, settings, samples, batc
     np.testing.assert_array_equal(gpu.step, cpu.step)
     assert 0 < cpu.strayed[:, 0].sum() < 6
     np.testing.assert_array_equal(gpu.strayed, cpu.strayed)
-    # Only the last bit of a logarithm or sine in float64 can differ, and very rarely shows.
-    assert np.mean(gpu.frames != cpu.frames) < 1e-4
-    np.testing.assert_allclose(gpu.frames, cpu.frames, atol=1e-6)
+    np.testing.assert_array_equal(gpu.frames, cpu.frames)
     np.testing.assert_allclose(gpu.uncertainty, cpu.uncertainty, rtol=2e-7)
 
 
