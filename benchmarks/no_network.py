@@ -33,7 +33,7 @@ def open_engine(
 ) -> Engine:
     """An engine whose v is zero. `watch` is called in place of the network."""
     shape = spec.grid, spec.channels, spec.context, spec.future
-    bare = Spec(*shape, spec.mean, spec.std, causal=spec.causal)
+    bare = Spec(*shape, spec.mean, spec.std, causal=spec.causal, change_scale=spec.change_scale)
     path = write_bare_engine(folder / "no-network.onnx", bare)
 
     def bind(io: _core.Binding) -> SimpleNamespace:

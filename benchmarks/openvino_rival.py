@@ -63,7 +63,7 @@ def start(job: Job) -> Started:
             repeated = context.repeat(SAMPLES, axis=0)
             for level in window.LEVELS:
                 x = window.A * x + window.B * network(repeated, x, level)
-            first, _, _, context = window.conclude(np, context, x)
+            first, _, _, context = window.conclude(np, context, x, spec.change_scale)
             frames.append(first * std + mean)
         return np.concatenate(frames, axis=1)
 

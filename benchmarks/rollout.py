@@ -97,7 +97,7 @@ def users_subject(engine: str | None, model: str | None) -> Subject:
             checkpoint = onnx_engine.read_checkpoint(path)
         except EngineError:
             checkpoint = None
-    fields = ("frame_shape", "context", "future", "mean", "std")
+    fields = ("frame_shape", "context", "future", "mean", "std", "change_scale")
     if checkpoint and any(getattr(checkpoint.spec, f) != getattr(spec, f) for f in fields):
         raise InputError(f"{engine} was not exported from {model}: their shapes or units differ")
     return Subject(path.name, spec, checkpoint, (f"dit.{file.kind}", path))

@@ -15,6 +15,7 @@ from benchmarks.torch_rivals import eager_update
 from export import engines
 from runtime import Spec
 from training.checkpoint import Checkpoint
+from training.diffusion import to_frames
 from training.model import Config, visible_tokens
 
 
@@ -74,12 +75,12 @@ def reference(
 ) -> np.ndarray:
     """The accepted sample of one window, in fp32."""
     mean, std = window.normalisation(checkpoint.spec)
-    inputs = (torch.tensor(array[None], device=device) for array in ((context - mean) / std, noise))
+    past, x = (torch.tensor(a[None], device=device) for a in ((context - mean) / std, noise))
     # On a GPU the fused attention kernels multiply fp32 in TF32 parts.
     with nullcontext() if device == "cpu" else sdpa_kernel(SDPBackend.MATH):
-        x = torch_loop.ddim(eager_update(checkpoint.model.to(device), device), *inputs)
+        x = torch_loop.ddim(eager_update(checkpoint.model.to(device), device), past, x)
     checkpoint.model.cpu()
-    return x[0].cpu().numpy() * std + mean
+    return to_frames(past, x, checkpoint.spec.change_scale)[0].cpu().numpy() * std + mean
 
 
 def build(file: str) -> None:

@@ -41,8 +41,10 @@ def ddim(update: Update, context: Tensor, x: Tensor) -> Tensor:
     return x
 
 
-def conclude(context: Tensor, x: Tensor, mean: Tensor, std: Tensor) -> tuple[Tensor, ...]:
-    first, uncertainty, step, context = window.conclude(torch, context, x)
+def conclude(
+    context: Tensor, x: Tensor, mean: Tensor, std: Tensor, change_scale: float
+) -> tuple[Tensor, ...]:
+    first, uncertainty, step, context = window.conclude(torch, context, x, change_scale)
     return first * std + mean, uncertainty, step, context
 
 
@@ -66,7 +68,7 @@ class TorchLoop:
         chunk_rows: int | None = None,
         conclude: Callable[..., tuple[Tensor, ...]] = conclude,
     ) -> None:
-        self.update, self.conclude = update, conclude
+        self.update, self.conclude, self.change_scale = update, conclude, spec.change_scale
         rows = trajectories * SAMPLES
         self.chunk_rows = chunk_rows or rows
         self.mean, self.std = (torch.tensor(v, device=device) for v in window.normalisation(spec))
@@ -83,7 +85,9 @@ class TorchLoop:
         chunks = (array.split(self.chunk_rows) for array in (context.contiguous(), self.noise))
         samples = [ddim(self.update, *pair) for pair in zip(*chunks, strict=True)]
         x = samples[0] if len(samples) == 1 else torch.cat(samples)
-        frames, _, _, advanced = self.conclude(self.context, x, self.mean, self.std)
+        frames, _, _, advanced = self.conclude(
+            self.context, x, self.mean, self.std, self.change_scale
+        )
         self.frames.copy_(frames)
         self.context.copy_(advanced)
 

@@ -24,7 +24,9 @@ def choose_step(xp: Any, uncertainty: Any, tau: float) -> Any:
     return xp.amax(xp.where(uncertainty < tau, leads, 1), 1)
 
 
-def conclude(xp: Any, context: Any, x: Any, tau: float = math.inf) -> tuple[Any, Any, Any, Any]:
+def conclude(
+    xp: Any, context: Any, x: Any, change_scale: float, tau: float = math.inf
+) -> tuple[Any, Any, Any, Any]:
     """The first sample, the uncertainty (Eq. 4), the step (Eq. 5) and the next context.
 
     `xp` is the arrays' library. `context` has a row for each trajectory and `x` for each sample.
@@ -34,8 +36,10 @@ def conclude(xp: Any, context: Any, x: Any, tau: float = math.inf) -> tuple[Any,
     samples = x.reshape(count, SAMPLES, future, -1)
     squares = (samples - samples.mean(1)[:, None]) ** 2
     uncertainty = xp.sqrt(squares.sum((1, 3)) / (SAMPLES - 1))
-    step = choose_step(xp, uncertainty, tau)
     first = x[::SAMPLES]
+    if change_scale:
+        first, uncertainty = context[:, -1:] + change_scale * first, change_scale * uncertainty
+    step = choose_step(xp, uncertainty, tau)
     history = xp.concatenate([context, first], 1)
     kept = step[:, None] + xp.arange(context.shape[1], device=x.device)
     return first, uncertainty, step, history[xp.arange(count, device=x.device)[:, None], kept]

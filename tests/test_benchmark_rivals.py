@@ -1,6 +1,7 @@
 """Each rival computes the rollout that our engines do, given the same noise."""
 
 import contextlib
+import dataclasses
 from types import SimpleNamespace
 from unittest import mock
 
@@ -10,7 +11,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import no_network, subject, timing, torch_loop, torch_rivals, window
+from benchmarks import no_network, subject, timing, torch_loop, torch_rivals, window, worker
 from benchmarks.contenders import CONTENDERS, is_installed
 from benchmarks.job import DDIM_STEPS, SAMPLES, Job
 from tests import oracle
@@ -24,7 +25,9 @@ pytestmark = pytest.mark.filterwarnings("ignore")  # PyTorch's tracer warns of e
 
 @pytest.fixture(scope="module")
 def case(tmp_path_factory, request):
-    checkpoint = random_checkpoint(**SMALL, mask=getattr(request, "param", "full"))
+    mask, change_scale = getattr(request, "param", ("full", 0.0))
+    checkpoint = random_checkpoint(**SMALL, mask=mask)
+    checkpoint.spec = dataclasses.replace(checkpoint.spec, change_scale=change_scale)
     folder = tmp_path_factory.mktemp("benchmark") / "small"
     subject.Subject("small", checkpoint.spec, checkpoint).write_inputs(folder, TRAJECTORIES, "cpu")
 
@@ -40,6 +43,8 @@ def case(tmp_path_factory, request):
     expected = CONTENDERS[ours.contender].load()(ours).rollout(contexts, WINDOWS, None)
     noise = no_network.core_noise(folder, checkpoint.spec, TRAJECTORIES, WINDOWS)
     mean, std = window.normalisation(checkpoint.spec)
+
+    assert worker.error_of(ours, expected[0, : checkpoint.spec.future]) < TOLERANCES["fp32"]
 
     def check(started):
         def error(frames):
@@ -105,9 +110,11 @@ def test_compiled_cpu_rivals_keep_the_fastest_form_and_match(
     case.check(started)
 
 
-@pytest.mark.parametrize("case", ["causal"], indirect=True)
+@pytest.mark.parametrize("case", [("causal", 0.5)], indirect=True)
 @pytest.mark.parametrize("name", ["eager", "compile-fp32"])
-def test_pytorch_rivals_match_with_a_cached_context(case, traced, monkeypatch, name):
+def test_pytorch_rivals_match_with_a_cached_context_and_a_predicted_change(
+    case, traced, monkeypatch, name
+):
     monkeypatch.setattr(timing, "typical", lambda work: 1)
     case.check(start(case.job(name)))
 
@@ -147,17 +154,20 @@ def test_tensorrt_builds_the_plain_graph(case):
 
 
 @pytest.mark.parametrize("xp", [np, torch])
-def test_rivals_take_the_papers_step(xp):
+@pytest.mark.parametrize("scale", [0, 0.25])
+def test_rivals_take_the_papers_step(xp, scale):
     rng = np.random.default_rng(0)
     context = rng.standard_normal((20, 2, 2, 3, 4))
     x = rng.standard_normal((20 * SAMPLES, 5, 2, 3, 4))
-    _, uncertainty, step, advanced = window.conclude(xp, xp.asarray(context), xp.asarray(x), 4.2)
+    sampled = (x - context[:, -1:].repeat(SAMPLES, axis=0)) / scale if scale else x
+    inputs = xp.asarray(context), xp.asarray(sampled)
+    _, uncertainty, step, advanced = window.conclude(xp, *inputs, scale, 4.2)
     assert len(set(step.tolist())) > 2
     for row, samples in enumerate(x.reshape(20, SAMPLES, *x.shape[1:])):
         expected = oracle.uncertainty(samples)
         size = oracle.step_size(expected, 4.2)
         np.testing.assert_allclose(uncertainty[row], expected)
-        np.testing.assert_array_equal(advanced[row], [*context[row], *samples[0, :size]][-2:])
+        np.testing.assert_allclose(advanced[row], [*context[row], *samples[0, :size]][-2:])
         assert step[row] == size
 
 
