@@ -93,11 +93,7 @@ def main() -> None:
     default = spec.ddim_steps if args.ddim_steps else found.ddim_steps
     checkpoint.spec = dataclasses.replace(spec, calibrations=(*others, found), ddim_steps=default)
     checkpoint.save(args.model)
-    short = " with short windows" if found.short_windows else ""
-    rule = f"τ = {found.tau:.3g}{short}"
-    if found.step:
-        rule = f"fixed steps of {found.step}, which beat every τ,"
-    print(f"stored {rule} for {found.ddim_steps} DDIM steps in {args.model}")
+    print(f"stored {found.rule} for {found.ddim_steps} DDIM steps in {args.model}")
     if default != found.ddim_steps:
         print(f"Its default stays S = {default}; pass --ddim-steps {found.ddim_steps} to use this.")
 

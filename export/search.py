@@ -92,7 +92,8 @@ class Search:
         fixed = best([t for t in self.trials if t.sampling.get("tau", 0) in (0, math.inf)])
         if level := [trial for trial in adaptive if not trial.worse_than(fixed)]:
             return choose(level), None
-        return choose(adaptive), fixed
+        # One calibration holds both, so they must be of one S.
+        return choose([t for t in adaptive if t.sampling["ddim_steps"] == ddim_steps]), fixed
 
     def sound_ddim_steps(self) -> list[int]:
         found = {}

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from runtime import EngineError, InputError, Spec, _core, bundled, cli, readers
+from runtime import Calibration, EngineError, InputError, Spec, _core, bundled, cli, readers
 from runtime.backends.survey import survey
 from runtime.readers import formats
 
@@ -76,11 +76,11 @@ def engine_lines(found: dict[str, Any]) -> Lines:
     mask = ", causal" * found["causal"]
     yield "window", f"{found['context']} frames of context, {found['future']} predicted{mask}"
     yield "DDIM steps", f"{found['ddim_steps']}{' only' * found['ddim_steps_fixed']}"
+    if found["change_scale"]:
+        yield "predicts", "the change from the last context frame"
     for entry in found["calibrations"]:
-        yield (
-            "calibration",
-            "τ = {tau:.3g} at {ddim_steps} DDIM steps, tolerance {tolerance:.3g}".format(**entry),
-        )
+        text = f"{Calibration(**entry).rule} at {entry['ddim_steps']} DDIM steps"
+        yield "calibration", f"{text}, tolerance {entry['tolerance']:.3g}"
     if not found["calibrations"]:
         yield "calibration", "none, so steps are fixed and no frame is trusted"
     if found["targets"]:

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("sampling")
     rule, add = group.add_mutually_exclusive_group(), group.add_argument
-    rule.add_argument("--tau", type=float, metavar="T", help="default: the engine's calibrated τ")
+    rule.add_argument("--tau", type=float, metavar="T", help="default: the τ or step calibrated")
     rule.add_argument("--step", type=cli.positive, metavar="s", help="take fixed steps of s frames")
     add(
         "--samples",

@@ -31,6 +31,12 @@ class Calibration:
     short_windows: bool = False  # whether windows stop short after small steps
     step: int = 0  # a fixed step that beat every τ, and is taken in its place; or 0
 
+    @property
+    def rule(self) -> str:
+        """In words."""
+        adaptive = f"τ = {self.tau:.3g}" + " with short windows" * self.short_windows
+        return f"fixed steps of {self.step} (which beat {adaptive})" if self.step else adaptive
+
 
 @dataclass(frozen=True)
 class Spec:

@@ -9,6 +9,7 @@ import pytest
 from export.calibrate import calibrate
 from export.search import Search, Trial, choose
 from export.trust import PRECISION, fit_error
+from runtime import scoring
 from runtime.scoring import Task
 from tests import still
 from tests.commands import refusal, succeed
@@ -71,6 +72,24 @@ def test_a_fixed_step_that_no_tau_can_match_becomes_the_default(tmp_path):
     stored = still.engine(tmp_path, lambda *_: 0.001, calibrations=(found,))
     assert (stored.settings().step, stored.settings(tau=1).step) == (3, None)
     assert calibrated(stored)[0].step == 0
+
+
+def test_a_fixed_step_is_stored_with_the_s_at_which_it_won(tmp_path, monkeypatch):
+    # At steps of F, S = 1 cannot be told from S = 2. A τ then leaves S = 1 behind, but not S = 2.
+    noise = np.resize([0.1, -0.1], 16)
+
+    def score(engine, task, rows, progress, ddim_steps, tau=None, step=None, **_):
+        errors, work = (1.01 + noise, 1) if ddim_steps == 1 else (1 - 4 * noise, 2)
+        if tau != math.inf:
+            errors, work = (0.1 if step == 3 else 0.95) + noise, 9
+        counts = dict.fromkeys(("uncertainty", "windows", "advance"), np.ones(len(rows)))
+        return counts | {"rel_l2": errors[rows], "work": np.full(len(rows), work)}
+
+    monkeypatch.setattr(scoring, "score_rollouts", score)
+    monkeypatch.setattr(Search, "sound_ddim_steps", lambda _: [1, 2])
+    adaptive, fixed = Search(still.engine(tmp_path, lambda *_: 0), TASK, 0, print).run(None)
+    assert fixed.sampling["step"] == 3
+    assert adaptive.sampling["ddim_steps"] == fixed.sampling["ddim_steps"] == 1
 
 
 @pytest.mark.parametrize(

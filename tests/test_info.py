@@ -1,5 +1,6 @@
 """python -m runtime.info."""
 
+import dataclasses
 import json
 import sys
 from types import SimpleNamespace
@@ -8,7 +9,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from runtime import DeviceError
+from benchmarks.no_network import write_bare_engine
+from runtime import Calibration, DeviceError
 from runtime.backends.survey import survey
 from runtime.spec import KEY
 from tests.commands import refusal, succeed
@@ -64,6 +66,14 @@ def test_every_kind_of_engine_is_described_without_a_gpu(small, small_onnx, tmp_
         text = succeed(INFO, path).out
         assert all(word in text for word in ["12×20", "τ = 1e+03 at 3 DDIM steps", *targets])
     assert report("cahn-hilliard")["engine"]["grid"] == [64, 64]
+
+
+def test_a_calibrated_step_and_a_predicted_change_are_shown(small, tmp_path):
+    calibration = Calibration(1, tau=0.5, short_windows=True, step=2)
+    spec = dataclasses.replace(small.spec, calibrations=(calibration,), change_scale=0.25)
+    text = succeed(INFO, write_bare_engine(tmp_path / "e.onnx", spec)).out
+    assert "fixed steps of 2 (which beat τ = 0.5 with short windows)" in text
+    assert "the change from the last context frame" in text
 
 
 def test_data_is_described_with_its_problems(small_onnx):

@@ -73,7 +73,8 @@ DRO_API dro_status dro_engine_get_info(const dro_engine* engine, dro_engine_info
 DRO_API dro_status dro_engine_get_channel(const dro_engine* engine, int32_t index,
                                           const char** name, double* mean, double* deviation);
 /* The τ for this many DDIM steps (0 for the engine's), and the relative error up to which frames
- * are trusted. Both are NaN if the engine is not calibrated for it. Either may be NULL. */
+ * are trusted. Both are NaN if the engine is not calibrated for it. Either may be NULL. Where a
+ * fixed step beat that τ in calibration, a rollout takes the step unless it is given the τ. */
 DRO_API dro_status dro_engine_get_calibration(const dro_engine* engine, int32_t ddim_steps,
                                               double* tau, double* tolerance);
 
