@@ -23,6 +23,15 @@ def report_columns(reports: np.ndarray) -> dict[str, Any]:
     return columns | {"trusted": columns["trusted"] != 0}
 
 
+def window_steps(step: np.ndarray) -> list[int]:
+    """Each window's step, from the step of each of a trajectory's frames."""
+    steps, time = [], 0
+    while time < len(step) and step[time]:
+        steps.append(int(step[time]))
+        time += steps[-1]
+    return steps
+
+
 @dataclass(frozen=True)
 class Result:
     """Predicted frames, and for each (trajectory, time) what is known of them."""
@@ -49,13 +58,7 @@ class Result:
     @property
     def mean_step(self) -> float:
         """The mean over the windows, of which the last one counts in full."""
-        total = 0
-        for steps in self.step:
-            time = 0
-            while time < len(steps) and steps[time]:
-                time += int(steps[time])
-            total += time
-        return total / self.windows
+        return sum(sum(window_steps(row)) for row in self.step) / self.windows
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import numpy as np
 from runtime import DivergedError, Engine, InputError, Result, cli, metrics, readers
 from runtime.engine import GPU_ROWS
 from runtime.ranks import Ranks
+from runtime.results import window_steps
 
 # Arrays whose first axis is the trajectory. Those of any share of the rows can be `joined`.
 Scores = dict[str, np.ndarray]
@@ -128,15 +129,6 @@ def score_rollouts(
 
     batch = sampling.get("batch") or usual_batch(engine)
     return joined([score(group) for group in task.groups(rows, batch)])
-
-
-def window_steps(step: np.ndarray) -> list[int]:
-    """Each window's step, from the step of each of a trajectory's frames."""
-    steps, time = [], 0
-    while time < len(step) and step[time]:
-        steps.append(int(step[time]))
-        time += steps[-1]
-    return steps
 
 
 def short_horizons(steps: Sequence[int], future: int) -> list[int]:

@@ -104,6 +104,21 @@ def test_a_rival_is_tuned_on_the_validation_data_alone(model, tmp_path):
     assert study.tuned(entries) == [entries[1]]
 
 
+def test_the_adaptive_step_is_still_measured_where_a_fixed_step_beat_it(model, tmp_path):
+    def study(model):
+        runner = Runner(Store(tmp_path / "results"), "scores", 0, MACHINE)
+        return Study(runner, model, data_of(still.data(3)), None, ())
+
+    calibration = dataclasses.replace(model.spec.calibrations[0], step=3)
+    engine = still.engine(tmp_path, still.uneven, calibrations=(calibration,), causal=True)
+    by_tau, by_step = study(model), study(Model(engine, 0))
+    adaptive, ours = by_step.table("1")["rows"][-2:]
+    assert ours["mean_step"] == 3 != adaptive["mean_step"]
+    assert adaptive["rel_l2"] == by_tau.table("1")["rows"][-1]["rel_l2"]
+    assert len({row["rel_l2"] for row in by_step.table("3")["rows"]}) > 1
+    assert by_step.table("short")["departures"] == by_tau.table("short")["departures"]
+
+
 def test_differences_are_paired_and_have_students_interval(model):
     task = Task.of(still.data(), 2)
     one, other = (model.rollouts(step=step).score(task, task.rows) for step in (1, 4))
@@ -134,13 +149,14 @@ def test_departures_are_the_windows_that_a_short_horizon_would_change(model):
         ({"spectrum_distance_difference": {"low": None}}, False),
         ({"uncertainty_error_correlation": 0.89}, False),
         ({"diverged": 1}, False),
+        ({"trajectories": 39}, False),
     ],
 )
 def test_a_speed_up_is_at_equal_accuracy_only_if_every_check_holds(change, equal):
     ours = {"kind": "ours", "seconds": 1, "diverged": 0, "uncertainty_error_correlation": 0.9}
     ours |= {f"{name}_difference": {"low": -0.01} for name in ("rel_l2", "spectrum_distance")}
     baseline = {"kind": "baseline", "name": "paper", "seconds": 12, "diverged": 0}
-    text = markdown.verdict(verdict([ours | change, baseline]))
+    text = markdown.verdict(verdict([ours | change, baseline], change.get("trajectories", 40)))
     assert ("Speed-up at equal accuracy" in text) == equal
     assert "12.0x against paper" in text
     assert "not the same-settings" in text

@@ -6,6 +6,7 @@ from scipy import stats
 from benchmarks.job import Json
 from runtime import estimates, scoring, summary
 from runtime.estimates import Estimate
+from runtime.results import window_steps
 from runtime.scoring import Scores
 
 CORRELATION = "uncertainty_error_correlation"
@@ -48,7 +49,7 @@ def departures(exact: Scores, short: Scores, future: int) -> Json:
     The two rules agree on a window unless Eq. 5's step lies past the short horizon. That is
     counted along Eq. 5's own rollouts, since after a departure the two no longer share a context.
     """
-    steps = [scoring.window_steps(row) for row in exact["step"]]
+    steps = [window_steps(row) for row in exact["step"]]
     beyond = [np.greater(each, scoring.short_horizons(each, future)).sum() for each in steps]
     return summary.flattened(
         {

@@ -123,6 +123,7 @@ def departures(found: Json) -> str:
 def verdict(found: Json) -> str:
     answers = {True: "yes", False: "NO", None: "not known"}
     lines = [
+        f"- At least 40 trajectories: {answers[found['enough_trajectories']]}",
         f"- Error no worse within the interval: {answers[found['error_no_worse']]}",
         f"- Spectrum no further within the interval: {answers[found['spectrum_no_worse']]}",
         f"- Uncertainty-error correlation of 0.9: {answers[found['correlation_holds']]}",

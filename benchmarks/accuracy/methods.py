@@ -52,6 +52,9 @@ class Model:
         self.engine, self.spec, self.batch = engine, engine.spec, scoring.usual_batch(engine)
         self.key = {"file": content(engine.path), "backend": engine.backend}
         self.seed = seed
+        # Eq. 5's τ at the default S, which the default rule passes over if a fixed step beat it.
+        taus = {entry.ddim_steps: entry.tau for entry in self.spec.calibrations}
+        self.tau = taus.get(self.spec.ddim_steps)
 
     def describe(self) -> Json:
         recipe = {}

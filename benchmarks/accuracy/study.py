@@ -14,6 +14,7 @@ from runtime.scoring import Scores
 
 OURS, BASELINE = "Ours, as calibrated", "Paper's recipe, our engine"
 LEAST_CORRELATION = 0.9
+LEAST_TRAJECTORIES = 40  # with few, an interval is so wide that any model passes
 SAMPLES = (2, 3, 4, 5)
 
 
@@ -45,6 +46,13 @@ class Study:
     @property
     def ours(self) -> Entry:
         return Entry(OURS, self.model.rollouts(), "ours")
+
+    def calibrated(self) -> list[Entry]:
+        """Ours, after the adaptive step if calibration put a fixed one in its place."""
+        tau = self.model.tau
+        if tau is None or self.model.settings()["tau"] is not None:
+            return [self.ours]
+        return [Entry(f"Adaptive steps, τ = {tau:.3g}", self.model.rollouts(tau=tau)), self.ours]
 
     def fixed_steps(self) -> list[Entry]:
         steps = range(1, self.model.spec.future + 1)
@@ -95,7 +103,7 @@ class Study:
 
     def comparison(self) -> Json:
         entries = [Entry("Persistence", PERSISTENCE), *self.best_step("FNO", self.fno, "fno")]
-        return {"rows": self.rows([*entries, *self.fixed_steps(), self.ours], self.ours)}
+        return {"rows": self.rows([*entries, *self.fixed_steps(), *self.calibrated()], self.ours)}
 
     def ablations(self) -> Json:
         if self.validation is None:
@@ -108,10 +116,13 @@ class Study:
             Entry(f"{title}, 0", model.rollouts(step=1)),
         ]
         entries = self.best_step("Regression loss", self.regression, "setting")
-        return {"rows": self.rows([*entries, *self.tuned(candidates), self.ours], self.ours)}
+        entries += [*self.tuned(candidates), *self.calibrated()]
+        return {"rows": self.rows(entries, self.ours)}
 
     def samples(self) -> Json:
-        entries = [Entry(f"K = {k}", self.model.rollouts(samples=k)) for k in SAMPLES]
+        """K acts through τ alone: at a fixed step every K accepts the same first sample."""
+        model = self.model
+        entries = [Entry(f"K = {k}", model.rollouts(samples=k, tau=model.tau)) for k in SAMPLES]
         return {"rows": self.rows(entries, self.ours)}
 
     def steps_of_ddim(self) -> Json:
@@ -147,10 +158,13 @@ class Study:
 
     def both_rules(self) -> list[Entry]:
         """Eq. 5 and short windows, if this engine has the choice."""
-        if not self.model.spec.causal or self.model.settings()["tau"] is None:
+        model = self.model
+        if not model.spec.causal or model.tau is None:
             return []
         names = {False: "Whole windows (Eq. 5)", True: "Short windows"}
-        return [Entry(name, self.model.rollouts(short_windows=on)) for on, name in names.items()]
+        return [
+            Entry(n, model.rollouts(tau=model.tau, short_windows=on)) for on, n in names.items()
+        ]
 
     def short_windows(self) -> Json:
         if not (entries := self.both_rules()):
@@ -171,7 +185,7 @@ class Study:
         baseline = Entry(BASELINE, paper, "baseline", windows)
         rows = self.rows([ours, *others, baseline], baseline, timed=True)
         rows += [self.rival_row(name, paper, rows[-1]) for name in self.rival_names]
-        return {"rows": rows, "verdict": verdict(rows)}
+        return {"rows": rows, "verdict": verdict(rows, len(self.test.task.rows))}
 
     def rival_row(self, name: str, paper: Method, baseline: Json) -> Json:
         """The same model and windows as the baseline's, so its scores stand for the rival's."""
@@ -188,7 +202,7 @@ class Study:
         return row
 
 
-def verdict(rows: Sequence[Json]) -> Json:
+def verdict(rows: Sequence[Json], trajectories: int) -> Json:
     """Whether ours holds the baseline's accuracy (None if unknown), and its speed-ups."""
     ours, baseline = (next(r for r in rows if r["kind"] == kind) for kind in ("ours", "baseline"))
 
@@ -198,6 +212,7 @@ def verdict(rows: Sequence[Json]) -> Json:
 
     correlation = ours.get(compare.CORRELATION)
     checks = {
+        "enough_trajectories": trajectories >= LEAST_TRAJECTORIES,
         "error_no_worse": no_worse("rel_l2"),
         "spectrum_no_worse": no_worse("spectrum_distance"),
         "correlation_holds": None if correlation is None else correlation >= LEAST_CORRELATION,
