@@ -140,6 +140,17 @@ def test_a_resumed_run_ends_as_an_unbroken_one(data, how):
     )
 
 
+def test_a_state_saved_before_objectives_were_recorded_resumes():
+    """The loss is that of the release that saved it, after its own third step."""
+    data = np.arange(3 * 5 * 4 * 6.0).reshape(3, 5, 1, 4, 6) % 7
+    config = Config(grid=(4, 6), context=2, future=2, patch=2, width=16, depth=1, heads=1)
+    trainer = Trainer(data, config, Recipe(steps=3), Ranks(torch.device("cpu")))
+    trainer.load_state(Path(ROOT, "tests/stored/format_1.unfinished"))
+    trainer.step()
+    assert (trainer.steps, trainer.loss) == (3, pytest.approx(0.969, abs=5e-3))
+    assert trainer.optimizers[1].state[trainer.model.head.weight]["step"] == 3
+
+
 def test_two_ranks_train_as_one_does(data):
     succeed(*TRAIN, "--steps=6", "--output=one.safetensors")
     succeed(*TRAIN, "--steps=6", "--output=half.safetensors", "--batch=4")
