@@ -5,7 +5,19 @@ import os
 from typing import Any
 
 from runtime import Engine, _core, backends, bundled, cli, launch
+from runtime.engine import MAX_BATCH
+from runtime.ensembles import MAX_MEMBERS
+from runtime.inputs import whole_number
 from runtime.ranks import ALONE, Ranks
+
+# Those that hold for every engine, so that nobody waits for one to compile to hear of them.
+LIMITS = {
+    "frames": _core.MAX_FRAMES,
+    "ensemble": MAX_MEMBERS,
+    "batch": MAX_BATCH,
+    "samples": 256,
+    "ddim_steps": 1000,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,6 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def open_engine(args: argparse.Namespace, ranks: Ranks = ALONE) -> Engine:
     """Under a launcher, a GPU that is not given by its number is the rank's own."""
+    for name, most in LIMITS.items():
+        if (getattr(args, name, None) or 0) > most:
+            whole_number(name, getattr(args, name), high=most)
     device = args.device
     if ranks.local_rank is not None and device in (None, "cuda"):
         file = _core.EngineFile(os.fsencode(bundled.resolve(args.engine)))

@@ -7,7 +7,7 @@ import pickle
 import numpy as np
 import pytest
 
-from runtime import Engine, files
+from runtime import Engine, InputError, files, options
 from tests.commands import refusal, succeed
 from tests.denoisers import write_bare_engine
 from tests.models import random_context
@@ -147,3 +147,17 @@ def test_an_engine_gets_the_start_of_its_own_system(toy, tmp_path, monkeypatch):
     assert "the bundled waves start" in run.out
     np.testing.assert_array_equal(np.load("out.npy"), toy.engine.rollout(toy.start, 2).frames)
     assert "pass --input" in refusal(ROLLOUT, "--engine=toy.onnx")
+
+
+def test_limits_are_refused_before_an_engine_is_opened():
+    for name, most in options.LIMITS.items():
+        flag = f"--{name.replace('_', '-')}={most + 1}"
+        assert f"at most {most}," in refusal(ROLLOUT, "--engine=missing.onnx", flag)
+
+
+@pytest.mark.parametrize("name", ["samples", "ddim_steps"])
+def test_those_limits_are_the_cores(toy, name):
+    most = options.LIMITS[name]
+    assert getattr(toy.engine.settings(**{name: most}), name) == most
+    with pytest.raises(InputError):
+        toy.engine.settings(**{name: most + 1})
