@@ -41,6 +41,15 @@ def test_a_page_shows_the_forecast_the_truth_and_their_difference(toy):
     np.testing.assert_allclose(curves["relative L2 error"].lines[0].get_ydata(), errors)
 
 
+def test_long_names_keep_to_their_rows(toy):
+    labelled(toy.start, names=["air_temperature", "eastward_wind_at_10m"]).to_netcdf("in.nc")
+    reel = filled(toy.engine, runtime.read("in.nc", fields="0,1"), 1)
+    reel.aspect = 0.75
+    (figure := figures.page(reel)).draw_without_rendering()
+    upper, lower = (p.yaxis.label.get_window_extent() for p in figure.axes if p.get_ylabel())
+    assert lower.y1 < upper.y0
+
+
 def test_a_long_run_is_thinned(toy):
     reel = filled(toy.engine, toy.start[0], 2002, step=4)
     result = toy.engine.rollout(toy.start[0], 2002, step=4)

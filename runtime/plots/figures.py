@@ -1,5 +1,6 @@
 """A reel as a page of moments, or as an animation."""
 
+import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ STYLE: Any = {
     **{f"{axis}tick.labelcolor": INK for axis in "xy"},
 }
 MOMENTS = 6  # on a page
+LETTERS_ALONG = 16  # the side of a square field there
 LEVELS = 16  # of a colour map in an animation, which compresses far better than a smooth one
 FRAME_MS, LAST_FRAME_MS = 70, 1500
 
@@ -57,7 +59,8 @@ def page(reel: Reel) -> Figure:
     grid = top.subplots(len(rows), len(moments), squeeze=False)
     for panels, (channel, name, fields, style) in zip(grid, rows, strict=True):
         images = [_field(p, reel, fields[m], style) for p, m in zip(panels, moments, strict=True)]
-        panels[0].set_ylabel(f"{_title(reel, channel)}\n{name}")
+        lines = textwrap.wrap(_title(reel, channel), int(LETTERS_ALONG * _aspect(reel)))
+        panels[0].set_ylabel("\n".join([*lines, name]))
         _colour_bar(top, images[0], panels)
     for panel, moment in zip(grid[0], moments, strict=True):
         panel.set_title(f"frame {reel.times[moment] + 1}")
