@@ -68,6 +68,8 @@ def read_contexts(data: Any, spec: Spec, given: int | None, device: _core.Device
     if values.dtype.kind not in "fiu":
         raise InputError(f"the input holds {values.dtype} values, and frames must be real numbers")
     first = first_frame(values.shape, spec, given)
+    if isinstance(values, readers.Trajectories):
+        values.check_against(spec)
     contexts = (values if values.ndim == 5 else values[None])[:, first : first + spec.context]
     if np.ma.is_masked(contexts):
         raise InputError("the input has masked values; the model needs one in every cell")

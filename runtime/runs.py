@@ -77,6 +77,7 @@ class Run:
         data = data if isinstance(data, Trajectories) else np.asarray(data)
         first = first_frame(data.shape, engine.spec, given)
         self.data = readers.wrap(data if data.ndim == 5 else data[None])
+        self.data.check_against(engine.spec)
         self.engine, self.ranks, self.batch, self.sampling = engine, ranks, batch, sampling
         self.given = first + engine.spec.context
         self.contexts = self.data.view(time=slice(first, self.given))

@@ -1,5 +1,7 @@
 """What the four kinds of output hold, with and without an ensemble."""
 
+import dataclasses
+import gc
 import hashlib
 import json
 import os
@@ -18,6 +20,7 @@ from runtime.writers import SUFFIXES
 from runtime.writers.numpy_files import joined_crc
 from tests import toy_rollout
 from tests.commands import refusal, succeed
+from tests.denoisers import write_bare_engine
 
 ROLLOUT = "runtime.rollout"
 NAMES = ("frames", "uncertainty", "step", "trusted")
@@ -113,7 +116,7 @@ def test_any_name_stays_text_and_the_output_reads_back(toy, dims, expected):
         file["u"], file["channel"], file["units"] = toy.start, names, units
         for dim, label in zip(file["u"].dims, ("run", dims[0], "channel", *dims[1:]), strict=True):
             dim.label = label
-    runtime.forecast(toy.engine, runtime.read("in.h5", axes="NTCXY"), "out.nc", 4)
+    runtime.forecast(toy.engine, runtime.read("in.h5", axes="NTCXY", fields="0,1"), "out.nc", 4)
     with xr.open_dataset("out.nc", engine="netcdf4") as out:
         assert out.frames.dims == ("trajectory", expected[0], "channel", *expected[1:])
         assert out.channel.values.tolist() == names
@@ -178,6 +181,10 @@ def test_memory_does_not_grow_with_the_run(toy, monkeypatch):
 
     def peak(starts, frames):
         start = toy.start[:1].repeat(starts, axis=0)
+        # Python keeps 2,000 freed tuples of each size, which would look like growth.
+        gc.collect()
+        tuples = [(None,) * size for size in range(21) for _ in range(2000)]
+        del tuples
         tracemalloc.start()
         runtime.forecast(toy.engine, start, "out.npz", frames, ensemble=2, step=4, overwrite=True)
         found = tracemalloc.get_traced_memory()[1]
@@ -207,3 +214,33 @@ def test_python_callers_are_refused_as_the_command_is(toy):
     ]:
         with pytest.raises(runtime.InputError, match=cause):
             runtime.forecast(toy.engine, data, "out.nc", **keywords)
+
+
+def test_a_run_from_an_ensembles_mean_keeps_the_names_and_says_that_it_is_not_real(toy):
+    assert (
+        "itself a forecast" not in succeed(ROLLOUT, *toy.flags, "--ensemble=2", "--output=1.nc").err
+    )
+    run = succeed(ROLLOUT, *toy.flags, "--input=1.nc", "--fields=ensemble_mean", "--output=2.nc")
+    assert "itself a forecast" in run.err
+    assert runtime.read("2.nc", toy.engine.spec).channels == ("a", "b")
+
+
+def test_data_that_was_read_without_the_spec_is_still_checked(toy):
+    spec = dataclasses.replace(toy.engine.spec, time_step=1.0)
+    engine = toy_rollout.open_engine(write_bare_engine(Path("timed.onnx"), spec))
+    labelled(toy.start, names="ba").to_netcdf("turned.nc")
+    labelled(toy.start, names="uv").to_netcdf("other.nc")
+    labelled(toy.start, time=[0, 0.5, 1]).to_netcdf("fast.nc")
+    for name, cause in {"turned": "fields b, a", "other": "fields u, v", "fast": "is 0.5"}.items():
+        with pytest.raises(runtime.InputError, match=cause):
+            engine.rollout(runtime.read(f"{name}.nc"), 2)
+        with pytest.raises(runtime.InputError, match=cause):
+            runtime.forecast(engine, runtime.read(f"{name}.nc"), "out.nc", 2)
+    for data in (
+        runtime.read("other.nc", fields="u,v"),
+        runtime.read("fast.nc", ignore_coordinates=True),
+        runtime.read("fast.nc").view(time=slice(None, None, 2)),
+    ):
+        np.testing.assert_array_equal(
+            engine.rollout(data, 2).frames, engine.rollout(data[:], 2).frames
+        )

@@ -59,11 +59,33 @@ def test_five_axes_keep_their_order_whenever_it_fits(rng):
             np.testing.assert_array_equal(read("a.npy", spec), array)
 
 
+@pytest.mark.parametrize("frame", [(8, 16, 6), (8, 16, 4), (3, 16, 2), (5, 64, 1), (16, 16, 8)])
+def test_numpy_files_keep_their_order_on_a_narrow_grid(frame, rng):
+    np.save("a.npy", array := rng.random((2, 7, *frame), np.float32))
+    np.savez("a.npz", u=array)
+    for found in map(read, ("a.npy", "a.npz")):
+        np.testing.assert_array_equal(found, array, strict=True)
+        assert suggested("axes", found.notes[0]) == ["trajectory,time,channel,x,y"]
+
+
+def test_an_unusual_reading_is_told(data):
+    np.save("usual.npy", data)
+    dataset(data, "uv").to_netcdf("named.nc")
+    assert read("usual.npy").notes == read("named.nc").notes == ()
+    np.save("a.npy", data.swapaxes(1, 2))
+    dataset(data, "uv").rename(trajectory="band").to_netcdf("a.nc")
+    for name in ("a.npy", "a.nc"):
+        found = read(name, spec_for(data, "uv"))
+        np.testing.assert_array_equal(read(name, axes=suggested("axes", found.notes[0])[0]), data)
+
+
 def test_channels_last_needs_no_engine_when_they_are_few(data):
     np.save("last.npy", np.moveaxis(data, 2, -1))
     np.testing.assert_array_equal(read("last.npy"), data)
-    np.save("many.npy", np.zeros((2, 7, 16, 16, 6)))
-    assert suggested("axes", refused("many.npy")) == [
+    assert suggested("axes", read("last.npy").notes[0]) == ["trajectory,time,x,y,channel"]
+    with h5py.File("many.h5", "w") as file:
+        file["u"] = np.zeros((2, 7, 16, 16, 6))
+    assert suggested("axes", refused("many.h5")) == [
         "trajectory,time,channel,x,y",
         "trajectory,time,x,y,channel",
     ]
@@ -108,6 +130,10 @@ def test_three_dimensional_grids_are_refused(data):
     message = refused("deep.nc", spec_for(data[:, :, :1]))
     assert "must be 2-D" in message
     assert read("deep.nc", axes=suggested("axes", message)[0]).shape[:3] == (1, 7, 5)
+    for attrs in ({"units": "hPa"}, {"positive": "down"}):
+        levels = dataset(data, "uv").u.rename(trajectory="p")
+        levels.assign_coords(p=("p", np.arange(5), attrs)).to_netcdf("p.nc")
+        assert "must be 2-D" in refused("p.nc", spec_for(data[:, :, :1]))
     np.savez("cube.npz", u=np.zeros((2, 7, 8, 8, 8)), z=np.arange(8.0))
     assert "must be 2-D" in refused("cube.npz")
 
@@ -270,6 +296,24 @@ def test_the_files_of_a_folder_must_be_alike(data):
         Path("set/b.nc").unlink(missing_ok=True)
         other.to_netcdf("set/b.nc")
         assert message in refused("set")
+
+
+def test_a_folder_does_not_mix_units_or_turned_grids(rng):
+    def save(name, dims, units):
+        xr.Dataset({"u": (dims, rng.random((7, 9, 9)), {"units": units})}).to_netcdf(name)
+
+    save("a.nc", ("time", "i", "j"), "K")
+    save("b.nc", ("time", "i", "j"), "degC")
+    assert "b.nc has the units degC" in refused(".")
+    save("b.nc", ("time", "j", "i"), "K")
+    assert "b.nc has x and y along j and i" in refused(".")
+
+
+def test_frames_that_are_named_by_their_times_are_in_order():
+    times = [0.0, 5e-05, 0.05, 0.1, 0.15, 0.25, 0.5, 1, 1.25, 10.0]
+    for time in times:
+        np.save(f"u_t{time}.npy", np.full((9, 9), time))
+    np.testing.assert_array_equal(read(".")[0, :, 0, 0, 0], np.float32(times))
 
 
 def test_a_folder_may_have_more_files_than_can_be_open(data):

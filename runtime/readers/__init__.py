@@ -67,20 +67,17 @@ def read(
     With an engine's `spec`, fields are matched to its channels, and the grid, the spacing and the
     time step must be its own. The other arguments are the flags of the same names.
     """
-    request = Request(
-        spec, roles.parse_axes(axes) if axes else (), tuple(roles.split(fields or ()))
-    )
+    order = roles.parse_axes(axes) if axes else ()
+    request = Request(spec, order, tuple(roles.split(fields or ())), ignore_coordinates)
     opener = formats.OpenFiles()
     try:
-        return _read(Path(path), request, opener, ignore_coordinates)
+        return _read(Path(path), request, opener)
     except InputError:
         opener.close()  # or a notebook's traceback would lock the file that the user must now mend
         raise
 
 
-def _read(
-    path: Path, request: Request, opener: formats.OpenFiles, ignore_coordinates: bool
-) -> Trajectories:
+def _read(path: Path, request: Request, opener: formats.OpenFiles) -> Trajectories:
     parts, paths = list[Part](), list[Path]()
     for file in formats.list_files(path):
         store = opener(file)
@@ -88,7 +85,7 @@ def _read(
         paths += [file, *store.linked]
     series = Series(parts, opener)
     measured = sampling.measure(series, request.spec)
-    if measured.problems and not ignore_coordinates:
+    if measured.problems and not request.ignore_coordinates:
         uneven = (
             f"{path}: {'; '.join(measured.problems)}. Resample the data; or, if that is close "
             "enough or only a matter of units, pass --ignore-coordinates"
@@ -96,7 +93,7 @@ def _read(
         raise InputError("\n".join([uneven, *series.first_gaps()]))
     rows, frames = map(range, series.shape[:2])
     files = tuple(dict.fromkeys(paths))
-    return Trajectories(series, measured, rows, frames, files, _notes(series, request))
+    return Trajectories(series, request, measured, rows, frames, files, _notes(series, request))
 
 
 def wrap(array: np.ndarray | Trajectories) -> Trajectories:
@@ -104,10 +101,10 @@ def wrap(array: np.ndarray | Trajectories) -> Trajectories:
     if isinstance(array, Trajectories):
         return array
     store, name = ArrayStore(array), Path("the input")
-    parts = _describe(store, name, Request(None, roles.ROLES, ()), None)
-    series = Series(parts, formats.OpenFiles({name: store}))
+    request = Request(None, roles.ROLES, ())
+    series = Series(_describe(store, name, request, None), formats.OpenFiles({name: store}))
     rows, frames = map(range, series.shape[:2])
-    return Trajectories(series, sampling.measure(series, None), rows, frames, ())
+    return Trajectories(series, request, sampling.measure(series, None), rows, frames, ())
 
 
 def _describe(store: Store, path: Path, request: Request, first: Part | None) -> list[Part]:
@@ -134,4 +131,11 @@ def _notes(series: Series, request: Request) -> tuple[str, ...]:
         )
     if first.left_out and not (request.spec or request.fields):
         notes.append(f"Not read, as they are static or on other axes: {', '.join(first.left_out)}.")
+    if first.inferred:
+        notes.append(first.inferred)
+    if first.predicted and request.spec:
+        notes.append(
+            "The input is itself a forecast. Its frames are taken as real, so trust leaves out "
+            "the error that they already have."
+        )
     return tuple(notes)

@@ -72,6 +72,17 @@ def infer(variable: Variable, evidence: Evidence) -> Order:
     return readings[0]
 
 
+def explain(variable: Variable, order: Order, evidence: Evidence) -> str:
+    """A note on an inferred order, unless the axes' names or the usual order give it."""
+    shape, roles = variable.shape, _essence(variable, order)
+    if roles == _essence(variable, evidence.known):
+        return ""
+    doubtful = len(shape) == 5 and not evidence.spec and shape[4] < min(shape[2:4])
+    if roles == tuple(filter(roles.__contains__, ROLES)) and not (doubtful or any(evidence.known)):
+        return ""
+    return f"As {_shape(variable)}, it is read as {flag(order)}. That flag sets another order."
+
+
 def wrong_grid(variable: Variable, readings: list[Order], spec: Spec) -> InputError:
     turned = [order for order in readings if _grid(variable, order) == spec.grid[::-1]]
     remedy = "regrid the data, or train on its grid"

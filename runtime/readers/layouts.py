@@ -128,7 +128,7 @@ class Contents:
             return fields.choose(held, request.fields, request.spec)
 
         if request.axes:
-            order = inference.stated(main, request.axes)
+            order, inferred = inference.stated(main, request.axes), ""
         else:
             known = tuple(self._role(main, dim) for dim in main.dims) or ("",) * len(main.shape)
             lengths = {} if X in known else self._lengths(main)
@@ -136,6 +136,7 @@ class Contents:
                 convention = tuple(role for role in convention if role != CHANNEL)
             evidence = inference.Evidence(known, lengths, convention, request.spec, choose)
             order = inference.infer(main, evidence)
+            inferred = "" if layout else inference.explain(main, order, evidence)
         count, frames, _, x, y = (fields.size(main, order, role) for role in ROLES)
         if request.spec and (x, y) != request.spec.grid:
             raise inference.wrong_grid(main, [order], request.spec)
@@ -165,7 +166,12 @@ class Contents:
             found,
             sources.get(TIME, ""),
             left_out=tuple(v.name for v in gridded if v.name not in used and len(v.shape) > 2),
+            inferred=inferred,
+            predicted=self._is_output(),
         )
+
+    def _is_output(self) -> bool:
+        return {"frames", "uncertainty", "trusted"} <= {v.name for v in self.variables}
 
     def _gridded(self, request: Request) -> list[Variable]:
         """The arrays that could be fields."""
@@ -198,6 +204,10 @@ class Contents:
         groups = {variable.group.casefold() for variable in gridded}
         if self.store.format.startswith("MATLAB"):
             return ("FNO", spell("nxyt")) if ranks.get("u") == 4 else ("", ())
+        if self.store.format in (".npy", ".npz") and set(ranks.values()) == {5}:
+            # Ours, unless there would be many channels on a grid of a few rows.
+            *sides, last = gridded[0].shape[2:]
+            return "", () if last <= inference.FEW and min(sides) > 2 * inference.FEW else ROLES
         if self.store.format != "HDF5":
             return "", ()
         if self.group.isdecimal() and ranks.get("data") == 4:
@@ -269,7 +279,7 @@ class Contents:
     def _fields_like(self, main: Variable) -> list[Variable]:
         """Ours hold `frames` and its companions. Others may hold several vectors."""
         same = [v for v in self.variables if v.dims == main.dims]
-        return [main] if main.base.casefold() == "frames" else same
+        return [main] if main.base.casefold() == "frames" or self._is_output() else same
 
     def _order_beside(self, variable: Variable, main: Variable, order: Order) -> Order | None:
         options: list[Order]

@@ -16,6 +16,7 @@ class Request:
     spec: Spec | None
     axes: Order  # empty if they are to be inferred
     fields: tuple[str, ...]
+    ignore_coordinates: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,8 @@ class Part:
     time_name: str = ""  # of the array that time's values came from
     periodic: tuple[bool, bool] | None = None
     left_out: tuple[str, ...] = ()  # arrays on some grid that are not read
+    inferred: str = ""  # how its axes were taken, if the user may have meant another order
+    predicted: bool = False  # whether it is an output of ours
 
     @property
     def title(self) -> str:

@@ -22,7 +22,7 @@ NAMES = {
 }
 BY_NAME = {name: role for role, names in NAMES.items() for name in names.split()}
 BY_CF_AXIS = {"T": TIME, "X": X, "Y": Y, "Z": VERTICAL}
-BY_UNITS = {"degrees_east": X, "degrees_north": Y}
+BY_UNITS = {"degrees_east": X, "degrees_north": Y, "hpa": VERTICAL, "millibars": VERTICAL}
 
 
 def spell(letters: str) -> Order:
@@ -39,6 +39,7 @@ def role_of(name: str, attrs: Mapping[str, Any] | None = None) -> str:
         or BY_NAME.get(str(attrs.get("standard_name")))
         or BY_UNITS.get(units)
         or (TIME if " since " in units else "")
+        or (VERTICAL if "positive" in attrs else "")
     )
 
 

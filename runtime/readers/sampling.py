@@ -1,5 +1,6 @@
 """A data set's time step and grid spacing, and all that is wrong with them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from runtime.readers import coordinates
@@ -45,12 +46,18 @@ def measure(series: Series, spec: Spec | None) -> Sampling:
                 del steps[role]
                 break
 
-    if spec and spec.time_step and TIME in steps:
+    return Sampling(steps, problems + (mismatches(steps, spec) if spec else []))
+
+
+def mismatches(steps: Mapping[str, Step], spec: Spec) -> list[str]:
+    """The steps that are not the model's."""
+    problems = []
+    if spec.time_step and TIME in steps:
         problems += coordinates.mismatch(
             "the time step", steps[TIME], spec.time_step, spec.time_units, "the model's"
         )
-    for role, spacing in zip((X, Y), spec.spacing if spec else (), strict=False):
+    for role, spacing in zip((X, Y), spec.spacing, strict=False):
         if role in steps:
             name = f"the spacing along {role}"
             problems += coordinates.mismatch(name, steps[role], spacing, "", "the model's")
-    return Sampling(steps, problems)
+    return problems

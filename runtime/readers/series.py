@@ -153,7 +153,14 @@ def _check_alike(part: Part, first: Part, axis: int) -> None:
             "a trajectory count of" if axis else "a frame count of": str(of.shape[1 - axis]),
         }
 
-    for (what, ours), theirs in zip(facts(part).items(), facts(first).values(), strict=True):
+    pairs = [(what, ours, facts(first)[what]) for what, ours in facts(part).items()]
+    for channel, other in zip(part.channels, first.channels, strict=False):
+        if channel.units and other.units:
+            pairs.append(("the units", channel.units, other.units))
+    grid, usual = ([of.dimensions.get(role, "") for role in (X, Y)] for of in (part, first))
+    if grid == usual[::-1]:
+        pairs.append(("x and y along", " and ".join(grid), " and ".join(usual)))
+    for what, ours, theirs in pairs:
         if ours != theirs:
             raise InputError(
                 f"{part.title} has {what} {ours}, and {first.title} has {what} {theirs}; "

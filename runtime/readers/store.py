@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +100,7 @@ def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def natural(name: str) -> tuple[list[str | int], str]:
-    """A sort key that puts run_2 before Run_10."""
-    pieces = re.split(r"(\d+)", name.casefold())
-    return [int(piece) if odd % 2 else piece for odd, piece in enumerate(pieces)], name
+def natural(name: str) -> tuple[list[str | Decimal], str]:
+    """A sort key that puts run_2 before Run_10, and t_5e-05 before t_0.25 before t_0.5."""
+    pieces = re.split(r"(\d+(?:\.\d+)?(?:e[-+]\d\d(?!\d))?)", name.casefold())
+    return [Decimal(piece) if odd % 2 else piece for odd, piece in enumerate(pieces)], name

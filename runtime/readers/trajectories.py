@@ -8,10 +8,14 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from runtime.readers.coordinates import Coordinate
+from runtime.errors import InputError
+from runtime.readers.coordinates import Coordinate, Step
+from runtime.readers.fields import engine_names
+from runtime.readers.part import Request
 from runtime.readers.roles import TIME, X, Y
-from runtime.readers.sampling import Sampling
+from runtime.readers.sampling import Sampling, mismatches
 from runtime.readers.series import Series
+from runtime.spec import Spec
 
 ALL = slice(None)
 DESCRIBED = (
@@ -36,6 +40,7 @@ class Trajectories:
     """
 
     _series: Series
+    _request: Request
     _sampling: Sampling
     _rows: range
     _frames: range
@@ -106,6 +111,28 @@ class Trajectories:
     def problems(self) -> tuple[str, ...]:
         """What `ignore_coordinates` has let pass."""
         return tuple(self._sampling.problems)
+
+    def check_against(self, spec: Spec) -> None:
+        """Data that was read with no `spec`, or with another, has not been matched to this one."""
+        if spec == self._request.spec:
+            return
+        ours, theirs = (
+            [n.casefold() for n in s] for s in (self.channels or (), engine_names(spec))
+        )
+        chosen = self._request.fields and sorted(ours) != sorted(theirs)
+        if len(ours) > 1 and theirs and ours != theirs and not chosen:
+            raise InputError(
+                f"the data has the fields {', '.join(self.channels or ())}, and this engine takes "
+                f"{', '.join(spec.channels)}; pass engine.spec to read, which matches them"
+            )
+        steps = dict(self._sampling.steps)
+        if step := steps.get(TIME):
+            stride = self._frames.step
+            steps[TIME] = Step(step.size * stride, step.slack * abs(stride), step.units)
+        if not self._request.ignore_coordinates and (problems := mismatches(steps, spec)):
+            raise InputError(
+                f"{'; '.join(problems)}. Resample the data, or read it with ignore_coordinates=True"
+            )
 
     def describe(self) -> dict[str, Any]:
         """How the data is read, in plain values. It reads one frame, to look for gaps."""
