@@ -89,11 +89,13 @@ class Search:
             self.attempt(ddim_steps, tau=chosen["tau"])
         adaptive = list(self.trials)
         sweep.over_steps(functools.partial(self.attempt, ddim_steps), spec.future)
-        fixed = best([t for t in self.trials if t.sampling.get("tau", 0) in (0, math.inf)])
-        if level := [trial for trial in adaptive if not trial.worse_than(fixed)]:
+        fixed = [t for t in self.trials if t.sampling.get("tau", 0) in (0, math.inf)]
+        if level := [trial for trial in adaptive if not trial.worse_than(best(fixed))]:
             return choose(level), None
         # One calibration holds both, so they must be of one S.
-        return choose([t for t in adaptive if t.sampling["ddim_steps"] == ddim_steps]), fixed
+        return choose([t for t in adaptive if t.sampling["ddim_steps"] == ddim_steps]), choose(
+            fixed
+        )
 
     def sound_ddim_steps(self) -> list[int]:
         found = {}

@@ -3,14 +3,11 @@
 import json
 
 import numpy as np
-import onnx
 import pytest
 
-from export import models
-from runtime import Engine, bundled, metrics
+from runtime import Engine
 from tests.commands import refusal, succeed
 from training.checkpoint import Checkpoint
-from training.simulate import simulate
 
 
 @pytest.fixture(autouse=True)
@@ -97,47 +94,3 @@ def test_kernels_are_checked_as_they_are_built_and_need_a_gpu(small, tmp_path):
         in succeed("export", "model.safetensors", "--output=dit.kernels", "--arch=sm_80").out
     )
     assert "GPU only" in refusal("runtime.rollout", "--engine=dit.kernels", "--device=cpu")
-
-
-def test_with_no_flags_it_forecasts_the_bundled_start():
-    summary = json.loads(succeed("runtime.rollout", "--json", "--output=out.npy").out)
-    frames = np.load("out.npy")
-    assert frames.shape == (1, 97, 1, 64, 64)
-    assert summary["tau"] == Engine().spec.calibrations[0].tau
-    assert frames[0, -1].mean() == pytest.approx(
-        np.load(bundled.start("cahn-hilliard")).mean(), abs=0.03
-    )
-
-
-def test_input_in_other_units_is_named_and_not_trusted():
-    np.save("signed.npy", 2 * np.load(bundled.start("cahn-hilliard")) - 1)
-    run = succeed("runtime.rollout", "--input=signed.npy", "--frames=2", "--json")
-    assert "far outside the training data (concentration" in run.err
-    assert json.loads(run.out)["trusted_fraction"] == 0
-
-
-def test_the_bundled_model_forecasts_unseen_trajectories():
-    data = simulate("cahn-hilliard", trajectories=3, seed=2027)
-    result = Engine().rollout(data, 94, given=7)
-    assert metrics.relative_l2(result.frames, data[:, 7:]).mean() < 0.25
-    assert metrics.relative_l2(data[:, 6:7], data[:, 7:]).mean() > 0.55
-    assert result.trusted[:, 0].all()
-
-
-def test_openvino_keeps_the_frames_and_the_uncertainty_of_fp32():
-    pytest.importorskip("runtime.backends.openvino")
-    # Late frames change slowly, so their small uncertainty shows rounding the most.
-    late = simulate("cahn-hilliard", trajectories=1, seed=2027, frames=80)
-    fast, exact = (Engine(backend=b).rollout(late, 6, step=6) for b in ("openvino", "onnxruntime"))
-    assert metrics.relative_l2(fast.frames, exact.frames) < 2e-3
-    np.testing.assert_allclose(fast.uncertainty, exact.uncertainty, rtol=0.05)
-
-
-def test_the_bundled_engine_is_what_export_builds_today():
-    succeed("export", "cahn-hilliard", "--output=dit.onnx")
-    fresh, shipped = (onnx.load(path) for path in ("dit.onnx", bundled.resolve("cahn-hilliard")))
-    assert [node.op_type for node in fresh.graph.node] == [
-        node.op_type for node in shipped.graph.node
-    ]
-    assert fresh.graph.initializer == shipped.graph.initializer
-    assert models.load("cahn-hilliard").model.config.tokens == 640

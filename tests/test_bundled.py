@@ -1,0 +1,103 @@
+"""The trained models that ship with the package."""
+
+import hashlib
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+from export import models
+from runtime import Engine, bundled, metrics
+from tests.commands import succeed
+from training.model import Config
+from training.presets import PRESETS, SYSTEMS
+from training.simulate import simulate
+
+PAPER = "cahn-hilliard-paper"
+
+
+@pytest.fixture(autouse=True)
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_with_no_flags_it_forecasts_the_bundled_start():
+    summary = json.loads(succeed("runtime.rollout", "--json", "--output=out.npy").out)
+    frames = np.load("out.npy")
+    assert frames.shape == (1, 97, 1, 64, 64)
+    assert summary["tau"] == Engine().spec.calibrations[0].tau
+    assert frames[0, -1].mean() == pytest.approx(
+        np.load(bundled.start("cahn-hilliard")).mean(), abs=0.03
+    )
+
+
+def test_input_in_other_units_is_named_and_not_trusted():
+    np.save("signed.npy", 2 * np.load(bundled.start("cahn-hilliard")) - 1)
+    run = succeed("runtime.rollout", "--input=signed.npy", "--frames=2", "--json")
+    assert "far outside the training data (concentration" in run.err
+    assert json.loads(run.out)["trusted_fraction"] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "share"),
+    [
+        ("anisotropic-diffusion", 4, 0.01),
+        ("cahn-hilliard", 7, 0.25),
+        ("gray-scott", 4, 0.9),
+        ("turbulent-layer", 7, 0.8),
+    ],
+)
+def test_each_model_is_ahead_of_persistence_on_unseen_trajectories(name, given, share):
+    data = simulate(name, trajectories=3, seed=2027, frames=50)
+    result = Engine(name).rollout(data, 50 - given, given=given)
+    ours, persistence = (
+        metrics.relative_l2(frames, data[:, given:]).mean()
+        for frames in (result.frames, data[:, given - 1 : given])
+    )
+    assert ours < share * persistence
+    assert not result.strayed.any()
+
+
+@pytest.mark.parametrize("name", SYSTEMS)
+def test_each_model_is_its_presets_and_runs_its_own_start(name):
+    checkpoint = models.load(name)
+    spec = checkpoint.spec
+    assert checkpoint.model.config == Config(spec.grid, len(spec.channels), **PRESETS[name])
+    assert bool(spec.change_scale) == (SYSTEMS[name].predict == "change")
+    summary = json.loads(succeed("runtime.rollout", f"--engine={name}", "--frames=2", "--json").out)
+    assert name in summary["input"]
+    assert summary["ddim_steps"] == spec.calibrations[0].ddim_steps == 1
+
+
+def test_the_models_stay_small():
+    assert sum(path.stat().st_size for path in bundled.FOLDER.iterdir()) < 32e6
+
+
+def test_the_first_releases_engine_still_runs_the_papers_recipe():
+    digest = hashlib.sha256(bundled.resolve(PAPER).read_bytes()).hexdigest()
+    assert digest.startswith("b249167fdfd7b244")
+    data = simulate("cahn-hilliard", trajectories=1, seed=2027, frames=19)
+    result = Engine(PAPER).rollout(data, 12, given=7)
+    assert (result.ddim_steps, result.short_windows, round(result.tau, 2)) == (10, False, 2.41)
+    assert metrics.relative_l2(result.frames, data[:, 7:]) < 0.1
+    assert models.load(PAPER).model.config.mask == "full"
+
+
+def test_openvino_keeps_the_frames_and_the_uncertainty_of_fp32():
+    pytest.importorskip("runtime.backends.openvino")
+    # Late frames change slowly, so their small uncertainty shows rounding the most.
+    late = simulate("cahn-hilliard", trajectories=1, seed=2027, frames=80)
+    fast, exact = (Engine(backend=b).rollout(late, 6, step=6) for b in ("openvino", "onnxruntime"))
+    assert metrics.relative_l2(fast.frames, exact.frames) < 2e-3
+    np.testing.assert_allclose(fast.uncertainty, exact.uncertainty, rtol=0.05)
+
+
+@pytest.mark.parametrize("name", ["cahn-hilliard", PAPER])
+def test_the_bundled_engine_is_what_export_builds_today(name):
+    succeed("export", name, "--output=dit.onnx")
+    fresh, shipped = (onnx.load(path) for path in ("dit.onnx", bundled.resolve(name)))
+    assert [node.op_type for node in fresh.graph.node] == [
+        node.op_type for node in shipped.graph.node
+    ]
+    assert fresh.graph.initializer == shipped.graph.initializer
