@@ -39,6 +39,7 @@ def calibrate(
     trusted = gain * gathered.astype(np.float64) ** power < tolerance if gain else gathered < 0
     shares = (share.value for share in summary.of_trust(trusted, errors, tolerance).values())
     text = "Here {} of the frames are trusted, {} of those rightly, and {} of those well within."
+    say(f"The tolerance is a relative L2 error of {tolerance:g}.")
     say(text.format(*("none" if share is None else f"{share:.0%}" for share in shares)))
     # An infinite τ is stored as one that passes all the uncertainty seen here.
     passes_all = 1.001 * float(np.nanmax(chosen.scores["uncertainty"])) + trust.LEAST_GATHERED
@@ -61,7 +62,11 @@ def main() -> None:
         metavar="N",
         help="use the first N; default: 24",
     )
-    add("--tolerance", type=float, default=0.1, help="the relative L2 error to trust; default: 0.1")
+    add(
+        "--tolerance",
+        type=float,
+        help="the relative L2 error to trust; default: 0.1, or less for fields with a large offset",
+    )
     add(
         "--ddim-steps",
         type=cli.positive,
@@ -72,7 +77,7 @@ def main() -> None:
     add("--device", default="cpu", help="cpu, or cuda:N to run dit.kernels")
     args = parser.parse_args()
 
-    if not 0 < args.tolerance < np.inf:
+    if args.tolerance is not None and not 0 < args.tolerance < np.inf:
         raise InputError(f"--tolerance must be positive, not {args.tolerance}")
     if args.model.suffix.lower() != ".safetensors":
         raise InputError(
@@ -83,11 +88,12 @@ def main() -> None:
     spec = checkpoint.spec
     data = readers.from_arguments(args.input, args, spec).view(slice(args.trajectories))
     task = Task.of(data, args.given or spec.context, args.frames)
+    tolerance = args.tolerance or trust.default_tolerance(spec)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "dit.onnx" if args.device == "cpu" else "dit.kernels")
         engines.write(checkpoint, path)
         engine, say = Engine(path, args.device), functools.partial(print, flush=True)
-        found = calibrate(engine, task, args.ddim_steps, args.tolerance, args.seed, say)
+        found = calibrate(engine, task, args.ddim_steps, tolerance, args.seed, say)
 
     others = [entry for entry in spec.calibrations if entry.ddim_steps != found.ddim_steps]
     default = spec.ddim_steps if args.ddim_steps else found.ddim_steps

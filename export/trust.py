@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from runtime import InputError
+from runtime import InputError, Spec
 
 # The share of trusted frames within the tolerance here, with a margin over 90% for unseen data.
 PRECISION = 0.95
@@ -47,3 +47,9 @@ def count_trusted(ascending: np.ndarray, within: np.ndarray) -> int:
     right = np.cumsum(within)[counts - 1]
     gain = np.where(right >= PRECISION * counts, right - (counts - right), 0)
     return int(counts[gain.argmax()]) if gain.any() else 0
+
+
+def default_tolerance(spec: Spec) -> float:
+    """A tenth, or less on fields with a large offset, such as kelvin, where noise would pass."""
+    variation = np.linalg.norm(spec.std) / np.linalg.norm([spec.mean, spec.std])
+    return float(f"{min(0.1, variation / 4):.2g}")

@@ -8,7 +8,7 @@ import pytest
 
 from export.calibrate import calibrate
 from export.search import Search, Trial, choose
-from export.trust import PRECISION, fit_error
+from export.trust import PRECISION, default_tolerance, fit_error
 from runtime import scoring
 from runtime.scoring import Task
 from tests import still
@@ -168,3 +168,11 @@ def test_truths_that_decay_or_go_flat_and_forecasts_that_diverge_do_not_move_the
     errors[0], gathered[1, 50:], gathered[2, 90:] = 0, np.nan, np.inf
     gain, power = fit_error(gathered, errors, tolerance=0.1)
     assert gain * 7**power < 0.1 < gain * 7.1**power
+
+
+@pytest.mark.parametrize("mean", [0, 10, 285])
+def test_by_default_a_forecast_of_the_mean_is_not_within_the_tolerance(mean):
+    truth = mean + 10 * np.random.default_rng(0).standard_normal(1000)
+    tolerance = default_tolerance(dataclasses.replace(still.SPEC, mean=(mean,), std=(10,)))
+    assert np.linalg.norm(truth - mean) / np.linalg.norm(truth) > 3 * tolerance
+    assert (tolerance == 0.1) == (mean < 285)
