@@ -154,7 +154,8 @@ def describe(trial: Trial, trajectories: int) -> str:
         f"S = {sampling['ddim_steps']:<3}{rule:20}"
         f"mean step {summary.mean_step(trial.scores).value or 0:.2f}   work {trial.work:<7.0f}"
     )
-    text += f"relative L2 {error:.4f}" if diverged < len(trial.errors) else ""
-    text += f"   {diverged} diverged" if diverged else ""
-    stopped = len(trial.errors) < trajectories
-    return text + (f"   behind on the first {len(trial.errors)}" if stopped else "")
+    if len(trial.errors) < trajectories:  # its mean error could not be compared with the others
+        text += f"behind on the first {len(trial.errors)}"
+    elif diverged < trajectories:
+        text += f"relative L2 {error:.4f}"
+    return text + (f"   {diverged} diverged" if diverged else "")
