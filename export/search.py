@@ -15,6 +15,8 @@ DDIM_STEPS = (1, 2, 3, 5, 10)
 # What an S must keep of the largest's uncertainty-error correlation, and of its spread.
 CORRELATION_SLACK = 0.02
 LEAST_SPREAD = 0.25
+# Short windows cost a graph, or a compilation, for each length.
+LEAST_SAVING = 0.1
 # A setting that can only matter by being more accurate is given up at a look where it trails the
 # best by this many standard errors. One that leads by two in the end is lost once in twenty.
 LOOKS, LEAST_LOOK, TRAILING = 3, 8, 0.5
@@ -84,18 +86,27 @@ class Search:
             ddim_steps = choose(self.trials).sampling["ddim_steps"]
         # Short windows make the sweep cheap, and Eq. 5 then checks the τ that it finds.
         sweep.over_tau(functools.partial(self.attempt, ddim_steps, short=spec.causal))
-        chosen = choose(self.trials).sampling
-        if chosen["short_windows"] and chosen["tau"] > 0:
-            self.attempt(ddim_steps, tau=chosen["tau"])
         adaptive = list(self.trials)
         sweep.over_steps(functools.partial(self.attempt, ddim_steps), spec.future)
         fixed = [t for t in self.trials if t.sampling.get("tau", 0) in (0, math.inf)]
         if level := [trial for trial in adaptive if not trial.worse_than(best(fixed))]:
-            return choose(level), None
+            chosen = self.against_whole_windows(choose(level))
+            if not chosen.worse_than(best(fixed)):
+                return chosen, None
+        winner = choose(fixed)
+        if "step" not in winner.sampling:  # steps of 1 or F, which a τ gives
+            return winner, None
         # One calibration holds both, so they must be of one S.
-        return choose([t for t in adaptive if t.sampling["ddim_steps"] == ddim_steps]), choose(
-            fixed
-        )
+        return choose([t for t in adaptive if t.sampling["ddim_steps"] == ddim_steps]), winner
+
+    def against_whole_windows(self, trial: Trial) -> Trial:
+        """Eq. 5 at the same τ, unless short windows are no worse and save enough."""
+        if not trial.sampling["short_windows"] or trial.sampling["tau"] == 0:
+            return trial
+        self.attempt(trial.sampling["ddim_steps"], patient=True, tau=trial.sampling["tau"])
+        whole = self.trials[-1]
+        pays = trial.work < (1 - LEAST_SAVING) * whole.work and not trial.worse_than(whole)
+        return trial if pays else whole
 
     def sound_ddim_steps(self) -> list[int]:
         found = {}
@@ -116,7 +127,9 @@ class Search:
     def common(self, ddim_steps: int) -> dict[str, Any]:
         return {"ddim_steps": ddim_steps, "seed": self.seed}
 
-    def attempt(self, ddim_steps: int, short: bool = False, **rule: Any) -> Scores:
+    def attempt(
+        self, ddim_steps: int, short: bool = False, patient: bool = False, **rule: Any
+    ) -> Scores:
         """Roll out with a `tau` or a `step`, for as long as the setting may matter."""
         short = short and rule["tau"] < math.inf  # steps of F never stop short
         sampling = self.common(ddim_steps) | rule | {"short_windows": short}
@@ -133,7 +146,7 @@ class Search:
                 trial = Trial(sampling, scoring.joined(parts))
                 if share.stop == rows.stop:
                     self.trials.append(trial)
-                elif self.is_hopeless(trial):
+                elif not patient and self.is_hopeless(trial):
                     break
         self.say(describe(trial, len(rows)))
         return trial.scores

@@ -112,6 +112,16 @@ def test_short_windows_are_kept_where_they_cost_no_accuracy(tmp_path):
     assert not calibrated(still.engine(tmp_path, **steep))[0].short_windows
 
 
+@pytest.mark.parametrize(("quantile", "short"), [(0.1, True), (0.98, False)])
+def test_short_windows_must_save_enough_work(tmp_path, quantile, short):
+    engine = still.engine(tmp_path, lambda lead, *_: 0.01 * lead, causal=True)
+    search = Search(engine, TASK, 0, lambda _: None)
+    tau = float(np.quantile(search.attempt(1, tau=math.inf)["uncertainty"], quantile))
+    search.attempt(1, short=True, patient=True, tau=tau)
+    sampling = search.against_whole_windows(search.trials[-1]).sampling
+    assert (sampling["tau"], sampling["short_windows"]) == (tau, short)
+
+
 def test_a_model_with_no_spread_gets_a_tau_and_trusts_nothing(tmp_path):
     engine = still.engine(tmp_path, lambda *_: 0, ddim_steps_fixed=True)
     found, result, _ = calibrated(engine, ddim_steps=None)

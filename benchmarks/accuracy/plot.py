@@ -55,7 +55,11 @@ def draw(panel: Axes, system: Json) -> None:
         for row, point in zip(shown, zip(x, y, strict=True), strict=True):
             if kind not in ("ours", "baseline"):
                 text = row["name"].split(", ")[-1].removeprefix("PyTorch ")
-                panel.annotate(text, point, (4, 5), textcoords="offset points", size=7, rotation=30)
+                # Upright, since settings lie close in time. Fixed steps above, and others below.
+                above = text.startswith("s = ")
+                place: Json = {"ha": "right", "va": "bottom" if above else "top", "rotation": 90}
+                offset = (0, 12 if above else -12)
+                panel.annotate(text, point, offset, textcoords="offset points", size=7, **place)
     panel.set_xscale("log")
     panel.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
     panel.xaxis.set_major_formatter("{x:g}")
