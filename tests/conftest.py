@@ -1,4 +1,5 @@
 import functools
+import importlib.util
 import os
 from types import SimpleNamespace
 
@@ -9,6 +10,14 @@ from tests.fake_cuda import FakeDriver
 
 # Before PyTorch loads: the threads of parallel test processes would spin against each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# These cannot be imported without their libraries, which a machine kept for GPU tests may lack.
+NEEDS = {
+    "test_accuracy.py": ["neuralop", "matplotlib"],
+    "test_fno.py": ["neuralop"],
+    "test_benchmark_files.py": ["h5netcdf", "zarr"],
+}
+collect_ignore = [n for n, needs in NEEDS.items() if not all(map(importlib.util.find_spec, needs))]
 
 # Set by test_fake_cuda.py for the process in which it runs the core's GPU tests.
 FAKE = FakeDriver(os.environ["FAKE_CUDA"]) if "FAKE_CUDA" in os.environ else None
@@ -21,6 +30,10 @@ def no_gpu_reason():
     except DeviceError as error:
         return f"needs a GPU: {error}"
     return None
+
+
+def pytest_report_header():
+    return [f"left out {name}, which needs {' and '.join(NEEDS[name])}" for name in collect_ignore]
 
 
 def pytest_runtest_setup(item):

@@ -10,7 +10,6 @@ import torch
 from runtime import Engine, InputError
 from tests import oracle
 from tests.commands import refusal, succeed
-from tests.test_readers_forms import save_well
 from training import diffusion, distillation
 from training.checkpoint import Checkpoint
 from training.data import Examples
@@ -112,6 +111,8 @@ def test_a_systems_preset_states_its_symmetries_and_flags_override_it(data):
 
 def test_the_turbulent_preset_trains_from_a_folder_of_the_wells_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    from tests.test_readers_forms import save_well  # which skips without xarray and zarr
+
     rng = np.random.default_rng(0)
     Path("train").mkdir()
     for cooling in ("0.03", "3.16"):

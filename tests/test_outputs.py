@@ -13,7 +13,6 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-import xarray as xr
 
 import runtime
 from runtime.writers import SUFFIXES
@@ -21,6 +20,8 @@ from runtime.writers.numpy_files import joined_crc
 from tests import toy_rollout
 from tests.commands import refusal, succeed
 from tests.denoisers import write_bare_engine
+
+xr = pytest.importorskip("xarray")
 
 ROLLOUT = "runtime.rollout"
 NAMES = ("frames", "uncertainty", "step", "trusted")

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
 
 import runtime
 from runtime import metrics
@@ -15,6 +14,8 @@ from tests import toy_rollout
 from tests.commands import refusal, succeed
 from tests.test_outputs import labelled
 from tests.test_resume import interrupted
+
+Image = pytest.importorskip("PIL.Image")
 
 ROLLOUT = "runtime.rollout"
 

@@ -13,12 +13,13 @@ import h5py
 import numpy as np
 import pytest
 import scipy.io
-import xarray as xr
 
 from runtime import Engine, InputError, read
 from tests.commands import refusal, succeed
 from tests.models import random_context
 from tests.test_readers_forms import dataset, draw, save_well, spec_for
+
+xr = pytest.importorskip("xarray")
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 

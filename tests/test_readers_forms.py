@@ -4,10 +4,11 @@ import h5py
 import numpy as np
 import pytest
 import scipy.io
-import xarray as xr
-import zarr
 
 from runtime import Spec, read
+
+xr = pytest.importorskip("xarray")
+zarr = pytest.importorskip("zarr")
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
