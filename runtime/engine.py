@@ -13,7 +13,7 @@ import numpy as np
 
 from runtime import _core, backends, bundled
 from runtime.errors import DeviceError, DivergedError, InputError
-from runtime.inputs import read_contexts, read_ids, read_members, whole_number
+from runtime.inputs import read_contexts, read_frames_and_seed, read_ids, read_members, whole_number
 from runtime.results import Result, Settings, Window, report_columns
 from runtime.spec import Spec
 from runtime.stream import Sink, State, Stream
@@ -91,8 +91,7 @@ class Engine:
         `members` form an ensemble. `progress` is told how many more frames are done.
         If any forecast turns non-finite, `DivergedError` is raised once all are done.
         """
-        frames = whole_number("frames", frames, 1, _core.MAX_FRAMES)
-        seed = whole_number("seed", seed, 0, 2**64 - 1)
+        frames, seed = read_frames_and_seed(frames, seed)
         rule = self._step_rule(tau, step, samples, ddim_steps, short_windows)
         contexts = read_contexts(context, self.spec, given, self._device)
         names = read_ids(ids, contexts.count), read_members(members, contexts.count)
@@ -142,8 +141,7 @@ class Engine:
         one thread of its own while the next window runs. If it raises, so does this. A forecast
         that turns non-finite ends with a piece that says so, and the others go on.
         """
-        frames = whole_number("frames", frames, 1, _core.MAX_FRAMES)
-        seed = whole_number("seed", seed, 0, 2**64 - 1)
+        frames, seed = read_frames_and_seed(frames, seed)
         rule = self._step_rule(tau, step, samples, ddim_steps, short_windows)
         states = iter(states)
         first = list(itertools.islice(states, self._slots(batch, samples)))
@@ -169,8 +167,7 @@ class Engine:
         members: Any = None,
     ) -> Iterator[Window]:
         """Forecast one trajectory (time, channel, x, y) as `rollout` does, a window at a time."""
-        frames = whole_number("frames", frames, 1, _core.MAX_FRAMES)
-        seed = whole_number("seed", seed, 0, 2**64 - 1)
+        frames, seed = read_frames_and_seed(frames, seed)
         rule = self._step_rule(tau, step, samples, ddim_steps, short_windows)
         contexts = read_contexts(context, self.spec, given, self._device)
         if contexts.count != 1:

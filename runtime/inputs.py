@@ -36,6 +36,13 @@ def whole_number(name: str, value: Any, low: int = 1, high: int = 2**31 - 1) -> 
     return number
 
 
+def read_frames_and_seed(frames: Any, seed: Any) -> tuple[int, int]:
+    return (
+        whole_number("frames", frames, 1, _core.MAX_FRAMES),
+        whole_number("seed", seed, 0, 2**64 - 1),
+    )
+
+
 def read_ids(ids: Any, count: int) -> np.ndarray:
     if ids is None:
         return np.arange(count, dtype=np.uint64)

@@ -145,10 +145,13 @@ class Trainer:
     def checkpoint(self, channels: tuple[str, ...], **facts: Any) -> Checkpoint:
         """`facts` are further fields of a new model's spec."""
         config, parent = self.config, self.parent
-        spec = Spec(config.grid, channels, config.context, config.future, *self.statistics, **facts)
-        spec = dataclasses.replace(spec, change_scale=self.change_scale)
         if parent:
             spec = dataclasses.replace(parent.spec, calibrations=(), probe=())
+        else:
+            facts["change_scale"] = self.change_scale
+            spec = Spec(
+                config.grid, channels, config.context, config.future, *self.statistics, **facts
+            )
         if steps := self.recipe.ddim_steps:
             spec = dataclasses.replace(spec, ddim_steps=steps, ddim_steps_fixed=True)
         record = dataclasses.asdict(self.recipe) | {
