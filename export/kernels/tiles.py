@@ -15,6 +15,8 @@ from training.model import Config, Mask
 from training.presets import PRESETS
 
 TABLE = Path(__file__).with_name("tiles.json")
+# Its settings serve where the table has none. No other target has less shared memory.
+STAND_IN_ARCH = "sm_89"
 _MASKS: dict[str, Mask] = {"": "full", "-causal": "causal"}
 REFERENCE_CONFIGS = {
     name + suffix: dataclasses.replace(Config(**PRESETS[name]), mask=mask)
@@ -83,12 +85,15 @@ def look_up(shape: Shape, arch: str) -> tuple[dict[int, Settings], bool]:
     """
     names = [n for n, each in REFERENCE_CONFIGS.items() if (each.mask == "causal") == shape.causal]
     name = min(names, key=lambda n: abs(REFERENCE_CONFIGS[n].tokens - shape.tokens))
-    entry = json.loads(TABLE.read_text())[arch][name]
+    table = json.loads(TABLE.read_text())
+    own = table.get(arch, {}).get(name)
+    entry = own or table[STAND_IN_ARCH][name]
     few, many = (
         {kind: Tiles(**fields) for kind, fields in entry[key].items()}
         for key in ("few_rows", "many_rows")
     )
-    checked = entry["triton"] == triton.__version__ and shape == Shape.of(REFERENCE_CONFIGS[name])
+    tuned = own is not None and own["triton"] == triton.__version__
+    checked = tuned and shape == Shape.of(REFERENCE_CONFIGS[name])
     # With a threshold of one row, the second entry replaces the first.
     return {1: few, triton.cdiv(entry["many_from_tokens"], _step_tokens(shape)): many}, checked
 
