@@ -46,18 +46,19 @@ endif()
 if(DRO_CUDA AND DRO_NVCC AND cuda_version GREATER_EQUAL 12030)
   set(with_cuda ON)
   # Only device code goes through nvcc. The driver loads it, so no CUDA library is linked.
-  set(fatbin ${CMAKE_CURRENT_BINARY_DIR}/window_kernels.fatbin)
-  add_custom_command(OUTPUT ${fatbin}
-    COMMAND ${DRO_NVCC} -fatbin -std=c++17 --fmad=false -allow-unsupported-compiler
-      -ccbin ${CMAKE_CXX_COMPILER}
-      -gencode arch=compute_80,code=sm_80 -gencode arch=compute_90,code=sm_90
-      -gencode arch=compute_75,code=compute_75
-      -o ${fatbin} ${PROJECT_SOURCE_DIR}/csrc/window_kernels.cu
-    DEPENDS csrc/window_kernels.cu csrc/window.h csrc/frames.h csrc/noise.h
+  set(window_ptx ${CMAKE_CURRENT_BINARY_DIR}/window_kernels.ptx)
+  add_custom_command(OUTPUT ${window_ptx}
+    COMMAND ${DRO_NVCC} -ptx -arch=compute_75 -std=c++17 --fmad=false -allow-unsupported-compiler
+      -ccbin ${CMAKE_CXX_COMPILER} -o ${window_ptx} ${PROJECT_SOURCE_DIR}/csrc/window_kernels.cu
+    COMMAND ${CMAKE_COMMAND} -DPTX=${window_ptx} -P ${PROJECT_SOURCE_DIR}/cmake/PortablePtx.cmake
+    # The assembler refuses anything that the older version lacks.
+    COMMAND ${DRO_NVCC} -cubin -arch=sm_75 -ccbin ${CMAKE_CXX_COMPILER}
+      -o ${window_ptx}.cubin ${window_ptx}
+    DEPENDS csrc/window_kernels.cu csrc/window.h csrc/frames.h csrc/noise.h cmake/PortablePtx.cmake
     VERBATIM)
   target_sources(core PRIVATE csrc/cuda_device.cpp csrc/cuda_driver.cpp csrc/kernels_backend.cpp)
   set_source_files_properties(csrc/cuda_device.cpp PROPERTIES
-    OBJECT_DEPENDS ${fatbin} COMPILE_DEFINITIONS "DRO_WINDOW_KERNELS=\"${fatbin}\"")
+    OBJECT_DEPENDS ${window_ptx} COMPILE_DEFINITIONS "DRO_WINDOW_KERNELS=\"${window_ptx}\"")
   target_include_directories(core SYSTEM PRIVATE ${DRO_CUDA_INCLUDE})
   target_link_libraries(core PUBLIC ${CMAKE_DL_LIBS})
   message(STATUS "diffusion-rollout: with the GPU path (${DRO_NVCC})")

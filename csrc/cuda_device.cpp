@@ -1,11 +1,12 @@
 #include <cstring>
+#include <mutex>
 
 #include "cuda_driver.h"
 #include "error.h"
 
-// window_kernels.cu, as nvcc compiled it.
+// window_kernels.cu as PTX. Machine code from CUDA 13's nvcc would not load on a CUDA 12 driver.
 asm(".pushsection .rodata\n.balign 64\n.hidden dro_window_kernels\n"
-    "dro_window_kernels:\n.incbin \"" DRO_WINDOW_KERNELS "\"\n.popsection");
+    "dro_window_kernels:\n.incbin \"" DRO_WINDOW_KERNELS "\"\n.byte 0\n.popsection");
 extern "C" __attribute__((visibility("hidden"))) const char dro_window_kernels[];
 
 namespace dro {
@@ -16,7 +17,7 @@ CUdeviceptr address(const void* pointer) { return reinterpret_cast<CUdeviceptr>(
 
 class CudaStream final : public Stream {
  public:
-  explicit CudaStream(Device& device) : device_(device), kernels_(device, dro_window_kernels) {
+  CudaStream(Device& device, CUmodule kernels) : device_(device), kernels_(kernels) {
     CUstream stream;
     check(driver().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "create a stream");
     stream_ = own(device, stream, driver().cuStreamDestroy);
@@ -97,11 +98,12 @@ class CudaStream final : public Stream {
   }
 
   Device& device_;
-  Module kernels_;
-  CUfunction begin_ = kernels_.function("begin_window"), update_ = kernels_.function("update"),
-             spread_ = kernels_.function("measure_spread"),
-             advance_ = kernels_.function("advance_window"),
-             convert_ = kernels_.function("convert");
+  CUmodule kernels_;
+  CUfunction begin_ = find_kernel(kernels_, "begin_window"),
+             update_ = find_kernel(kernels_, "update"),
+             spread_ = find_kernel(kernels_, "measure_spread"),
+             advance_ = find_kernel(kernels_, "advance_window"),
+             convert_ = find_kernel(kernels_, "convert");
   std::shared_ptr<CUstream_st> stream_;
   std::shared_ptr<CUevent_st> event_;
 };
@@ -111,13 +113,11 @@ class Gpu final : public Device {
   explicit Gpu(int index) {
     const Driver& cuda = driver();
     check(cuda.cuInit(0), "find a GPU");
-    int version = 0, count = 0;
-    check(cuda.cuDriverGetVersion(&version), "read the driver's version");
-    if (version / 1000 < CUDA_VERSION / 1000) {
-      fail(Fault::device, "the NVIDIA driver supports CUDA ", version / 1000,
-           ", and this build needs ", CUDA_VERSION / 1000,
-           "; upgrade it, or build with an older toolkit (docs/install.md)");
+    if (const int version = driver_version(); version < 12000) {
+      fail(Fault::device, "the NVIDIA driver supports CUDA ", version / 1000, " only; ",
+           kDriverNeeded);
     }
+    int count = 0;
     check(cuda.cuDeviceGetCount(&count), "count the GPUs");
     if (index < 0 || index >= count) {
       fail(Fault::device, "there is no cuda:", index, "; this process sees ", count, " GPU(s)");
@@ -130,10 +130,20 @@ class Gpu final : public Device {
           "query the GPU");
     check(cuda.cuDeviceGetAttribute(&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device),
           "query the GPU");
+    if (major < 7) {
+      fail(Fault::device, "the ", text, " is sm_", major, minor,
+           ", and no engine runs on a GPU before sm_70; run dit.onnx on the CPU");
+    }
     // Never released, as in the CUDA runtime: that would make the next engine pay for a new one.
     check(cuda.cuDevicePrimaryCtxRetain(&context_, device), "open the GPU");
     ordinal = index;
     name = text;
+  }
+
+  ~Gpu() override {
+    if (!kernels_ || driver().cuCtxPushCurrent(context_) != CUDA_SUCCESS) return;
+    driver().cuModuleUnload(kernels_);
+    leave();
   }
 
   void enter() override { check(driver().cuCtxPushCurrent(context_), "enter the GPU's context"); }
@@ -143,7 +153,12 @@ class Gpu final : public Device {
     driver().cuCtxPopCurrent(&popped);
   }
 
-  std::unique_ptr<Stream> make_stream() override { return std::make_unique<CudaStream>(*this); }
+  std::unique_ptr<Stream> make_stream() override {
+    // Loading compiles them, unless they are in the driver's cache.
+    const std::lock_guard lock(loading_);
+    if (!kernels_) kernels_ = load_module(dro_window_kernels);
+    return std::make_unique<CudaStream>(*this, kernels_);
+  }
 
   size_t free_memory() override {
     size_t free = 0, total = 0;
@@ -181,6 +196,8 @@ class Gpu final : public Device {
   }
 
   CUcontext context_ = nullptr;
+  std::mutex loading_;
+  CUmodule kernels_ = nullptr;
 };
 
 }  // namespace

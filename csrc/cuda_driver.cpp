@@ -13,7 +13,8 @@ namespace {
 template <class Function>
 void find(void* library, const char* symbol, Function& function) {
   function = reinterpret_cast<Function>(dlsym(library, symbol));
-  if (!function) fail(Fault::device, "the NVIDIA driver is too old: it has no ", symbol);
+  if (!function)
+    fail(Fault::device, "the NVIDIA driver is too old, and has no ", symbol, "; ", kDriverNeeded);
 }
 
 Driver load_driver() {
@@ -37,7 +38,7 @@ const Driver& driver() {
   return loaded;
 }
 
-void check(CUresult result, const char* action) {
+void check(CUresult result, const char* action, const char* remedy) {
   if (result == CUDA_SUCCESS) return;
   if (result == CUDA_ERROR_OUT_OF_MEMORY) {
     fail(Fault::memory, "the GPU is out of memory; use a smaller batch");
@@ -45,18 +46,24 @@ void check(CUresult result, const char* action) {
   const char* reason = nullptr;
   driver().cuGetErrorString(result, &reason);
   fail(Fault::device, "CUDA could not ", action, ": ", reason ? reason : "unknown error", " (",
-       int(result), ")");
+       int(result), ")", remedy ? "; " : "", remedy ? remedy : "");
 }
 
-Module::Module(Device& device, const void* image) {
+int driver_version() {
+  int version = 0;
+  check(driver().cuDriverGetVersion(&version), "read the driver's version");
+  return version;
+}
+
+CUmodule load_module(const void* image, const char* remedy) {
   CUmodule module;
-  check(driver().cuModuleLoadData(&module, image), "load the kernels");
-  module_ = own(device, module, driver().cuModuleUnload);
+  check(driver().cuModuleLoadData(&module, image), "load the kernels", remedy);
+  return module;
 }
 
-CUfunction Module::function(const char* symbol) const {
+CUfunction find_kernel(CUmodule module, const char* symbol) {
   CUfunction function;
-  check(driver().cuModuleGetFunction(&function, module_.get(), symbol), "find a kernel");
+  check(driver().cuModuleGetFunction(&function, module, symbol), "find a kernel");
   return function;
 }
 

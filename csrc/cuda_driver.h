@@ -3,8 +3,6 @@
 
 #include <cuda.h>
 
-#include <memory>
-
 #include "device.h"
 
 namespace dro {
@@ -24,6 +22,8 @@ namespace dro {
   X(cuLaunchKernelEx)
 // clang-format on
 
+constexpr char kDriverNeeded[] = "install driver 525 or later, which supports CUDA 12";
+
 struct Driver {
 #define DRO_DECLARE(name) decltype(&::name) name;
   DRO_DRIVER_FUNCTIONS(DRO_DECLARE)
@@ -33,17 +33,14 @@ struct Driver {
 const Driver& driver();
 
 // Throws unless `result` is success. `action` completes "CUDA could not ...".
-void check(CUresult result, const char* action);
+void check(CUresult result, const char* action, const char* remedy = nullptr);
 
-// A loaded cubin or fatbin.
-class Module {
- public:
-  Module(Device& device, const void* image);
-  CUfunction function(const char* symbol) const;
+// The newest CUDA that the driver supports, such as 12040 for 12.4.
+int driver_version();
 
- private:
-  std::shared_ptr<CUmod_st> module_;
-};
+// `image` is a cubin, or PTX that ends in a zero.
+CUmodule load_module(const void* image, const char* remedy = nullptr);
+CUfunction find_kernel(CUmodule module, const char* symbol);
 
 struct LaunchShape {
   unsigned x, y, z, threads, shared = 0;

@@ -12,6 +12,8 @@ namespace {
 
 constexpr size_t kMaxArguments = 64;
 constexpr int64_t kMaxBufferBytes = int64_t(1) << 40;
+// Engines of release 0.3.0 and before may need CUDA 13, or more shared memory than sm_86 has.
+constexpr char kExportAgain[] = "export the engine again with this release";
 
 // What a launch may ask for, beside constants. The scratch buffers follow these.
 enum Variable : size_t {
@@ -63,16 +65,23 @@ struct Scratch {
   size_t per_row, per_trajectory, per_level;
 };
 
-// The newest target that the GPU can run: cubins work within a major version.
+// Cubins work within a major version. Failing those, the driver compiles the PTX.
 const Json& choose_target(const Json& targets, const Device& gpu) {
+  const std::string arch = "sm_" + std::to_string(10 * gpu.major + gpu.minor);
   for (int minor = gpu.minor; minor >= 0; --minor) {
     if (const Json* target = targets.find("sm_" + std::to_string(10 * gpu.major + minor)))
       return *target;
   }
+  if (gpu.major < 8) {
+    fail(Fault::engine, "dit.kernels needs a GPU of sm_80 or later, and the ", gpu.name, " is ",
+         arch, ". On this GPU, run ", gpu.minor >= 5 ? "dit.plan with full TensorRT, or " : "",
+         "dit.onnx with onnxruntime-gpu and the device cuda. dit.onnx also runs on the CPU");
+  }
+  if (const Json* target = targets.find("compute_80")) return *target;
   std::string held;
   for (const Json& target : targets.members()) held += (held.empty() ? "" : ", ") + target.key();
-  fail(Fault::engine, "it was built for ", held, ", and the ", gpu.name, " is sm_", gpu.major,
-       gpu.minor, "; export it again for this GPU, or use dit.plan or dit.onnx");
+  fail(Fault::engine, "it was built for ", held, ", and the ", gpu.name, " is ", arch,
+       "; export it again, with --arch ", arch, " or with no --arch");
 }
 
 class Kernels final : public Backend, public std::enable_shared_from_this<Kernels> {
@@ -122,6 +131,8 @@ class Kernels final : public Backend, public std::enable_shared_from_this<Kernel
   };
 
   std::vector<Launch> read_launches(const Json& list, const Source& source) {
+    // Older drivers cannot capture an overlapping launch. The kernels' waits are then not needed.
+    const bool graphs_overlap = driver_version() >= 12030;
     std::vector<Launch> launches;
     for (const Json& entry : list.elements()) {
       const Json& kernel = source.kernels[entry["kernel"].string()];
@@ -139,13 +150,13 @@ class Kernels final : public Backend, public std::enable_shared_from_this<Kernel
                               1,
                               unsigned(kernel["threads"].integer(1, 1024)),
                               unsigned(kernel["shared"].integer(0, 1 << 20)),
-                              overlap && overlap->boolean()};
+                              overlap && overlap->boolean() && graphs_overlap};
       Launch& made = launches.emplace_back(Launch{function(kernel, source), shape, blocks, {}, {}});
       if (const Json* count = entry.find("context_blocks"))
         made.context_blocks = unsigned(count->integer(0, INT32_MAX));
       check(driver().cuFuncSetAttribute(
                 made.function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, int(shape.shared)),
-            "reserve a kernel's shared memory");
+            "reserve a kernel's shared memory", kExportAgain);
       for (const Json& argument : entry["args"].elements())
         made.arguments.push_back(read_argument(argument, source));
       if (made.arguments.size() > kMaxArguments)
@@ -156,10 +167,13 @@ class Kernels final : public Backend, public std::enable_shared_from_this<Kernel
 
   CUfunction function(const Json& kernel, const Source& source) {
     const std::string& cubin = kernel["cubin"].string();
-    // The copy aligns the image.
-    const std::string image(source.file.tensor(cubin));
-    const Module& module = modules_.try_emplace(cubin, source.device, image.data()).first->second;
-    return module.function(kernel["symbol"].string().c_str());
+    std::shared_ptr<CUmod_st>& module = modules_[cubin];
+    if (!module) {
+      // The copy aligns a cubin, and ends PTX in a zero.
+      const std::string image(source.file.tensor(cubin));
+      module = own(source.device, load_module(image.data(), kExportAgain), driver().cuModuleUnload);
+    }
+    return find_kernel(module.get(), kernel["symbol"].string().c_str());
   }
 
   Argument read_argument(const Json& argument, const Source& source) {
@@ -188,7 +202,7 @@ class Kernels final : public Backend, public std::enable_shared_from_this<Kernel
     return buffer.get();
   }
 
-  std::map<std::string, Module> modules_;
+  std::map<std::string, std::shared_ptr<CUmod_st>> modules_;
   std::map<std::string, Buffer<char>> weights_;
 };
 

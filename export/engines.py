@@ -1,7 +1,6 @@
 """Builds each kind of engine, and checks it against the model as far as this machine can run it."""
 
 import functools
-import re
 from pathlib import Path
 
 from export import onnx_engine, parity
@@ -26,22 +25,25 @@ def write_onnx(checkpoint: Checkpoint, path: Path, arch: str | None) -> str:
 
 def write_kernels(checkpoint: Checkpoint, path: Path, arch: str | None) -> str:
     from export import kernels
-    from export.kernels import compiler, interpret
+    from export.kernels import archs, compiler, interpret
 
-    # sm_86 and sm_87 run the code of sm_80.
-    archs = [re.sub("^sm_8[67]$", "sm_80", arch)] if arch else list(kernels.ARCHS)
-    path.write_bytes(kernels.build(checkpoint, archs))
-    built = f"Compiled for {', '.join(archs)}."
+    chosen = [archs.arch_for(arch)] if arch else archs.ARCHS
+    path.write_bytes(kernels.build(checkpoint, chosen))
+    names = ", ".join("any later GPU (as PTX)" if a == archs.PORTABLE else a for a in chosen)
+    built = f"Compiled for {names}, with a driver for CUDA {compiler.oldest_cuda()} or later."
+    advice = ""
     try:
         gpu = _core.open_gpu(0)
         major, minor = gpu.capability
-        if set(archs).isdisjoint(compiler.archs_for(major, minor)):
+        usable = archs.archs_for(major, minor)
+        if set(chosen).isdisjoint(usable):
+            advice = "" if usable else f" {archs.alternatives(major, minor)}"
             raise DeviceError(f"cuda:0 is sm_{major}{minor}")
     except DeviceError as error:
-        denoise = functools.partial(interpret.denoise, path, archs[-1])
+        denoise = functools.partial(interpret.denoise, path, chosen[-1])
         result = parity.check(checkpoint.model, denoise, half=True, rows=1)
         reason = str(error).split(";")[0]
-        return f"{built} Not run on a GPU: {reason}. In Triton's interpreter: {result}."
+        return f"{built} Not run on a GPU: {reason}. In Triton's interpreter: {result}.{advice}"
     result = parity.check(checkpoint.model, Engine(path).denoise, half=True)
     return f"{built} On the {gpu.name}: {result}."
 

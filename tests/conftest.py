@@ -21,6 +21,8 @@ collect_ignore = [n for n, needs in NEEDS.items() if not all(map(importlib.util.
 
 # Set by test_fake_cuda.py for the process in which it runs the core's GPU tests.
 FAKE = FakeDriver(os.environ["FAKE_CUDA"]) if "FAKE_CUDA" in os.environ else None
+if FAKE:
+    FAKE["capability"] = int(os.environ.get("FAKE_CUDA_CAPABILITY", 90))
 
 
 @functools.cache

@@ -6,11 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from export import kernels
-from tests import fake_cuda
-from tests.models import SMALL, random_checkpoint
+from export import kernels, models
+from export.parity import relative_error
+from tests import commands, fake_cuda
 
 
 @pytest.fixture(scope="module")
@@ -42,10 +43,30 @@ def test_the_core_launches_a_stored_engine_as_its_release_did(library):
 
 
 @pytest.mark.parametrize(
-    ("case", "mask", "tests"), [("small", "full", 6), ("small causal", "causal", 7)]
+    ("case", "capability", "tests"), [("small", "80", 6), ("small causal", "90", 7)]
 )
-def test_the_core_launches_a_real_engines_kernels(case, mask, tests, library, tmp_path):
-    engine = tmp_path / "dit.kernels"
-    engine.write_bytes(kernels.build(random_checkpoint(**SMALL | {"mask": mask}), ["sm_90"]))
-    names = {"FAKE_CUDA": library, "FAKE_CUDA_ENGINE": engine, "FAKE_CUDA_CASE": case}
-    assert count_passed("test_gpu_engines.py", **names, TRITON_INTERPRET="1") >= tests
+def test_the_core_launches_an_engines_ptx(case, capability, tests, library):
+    names = {"FAKE_CUDA": library, "FAKE_CUDA_CASE": case, "FAKE_CUDA_CAPABILITY": capability}
+    assert count_passed("test_gpu_engines.py", **names) >= tests
+
+
+def test_every_gpu_and_driver_gets_code_or_advice(library):
+    assert count_passed("test_gpu_kinds.py", FAKE_CUDA=library) >= 15
+
+
+def test_the_command_line_forecasts_the_bundled_start_on_an_emulated_hopper(tmp_path):
+    """Every launch runs from its PTX, the core's own too. Older drivers would not overlap them."""
+    engine, checkpoint = tmp_path / "dit.kernels", models.load("cahn-hilliard")
+    engine.write_bytes(kernels.build(checkpoint, ["sm_90"]))
+    gpu, cpu = tmp_path / "gpu.npz", tmp_path / "cpu.npz"
+    command = [sys.executable, "-m", "tests.fake_cuda", "--cuda=12.3", "sm_90", "runtime.rollout"]
+    command += ["--engine", engine, "--frames=2", "--output", gpu]
+    run = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert "EMULATED" in run.stderr and "Triton kernels" in run.stdout
+    commands.succeed("runtime.rollout", "--backend=onnxruntime", "--frames=2", "--output", cpu)
+    gpu, cpu, mean = np.load(gpu), np.load(cpu), checkpoint.spec.mean[0]
+    assert relative_error(gpu["frames"] - mean, cpu["frames"] - mean) < 2e-3
+    np.testing.assert_allclose(gpu["uncertainty"], cpu["uncertainty"], rtol=2e-2)
+    assert gpu["step"].tolist() == cpu["step"].tolist() == [[2, 2]]
+    assert gpu["trusted"].all() and cpu["trusted"].all()

@@ -1,17 +1,16 @@
-"""Whole engines on a GPU. test_fake_cuda.py also runs the small cases on the stand-in driver."""
+"""Whole engines on a GPU. test_fake_cuda.py also runs the small cases on emulated ones."""
 
 import os
 import shutil
 import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from export import kernels, models, onnx_engine, parity
-from export.kernels.compiler import archs_for
+from export.kernels.archs import archs_for
 from runtime import Engine, EngineError, _core
 from tests.conftest import FAKE
 from tests.denoisers import assert_same
@@ -42,12 +41,8 @@ def arch_here():
 def built(request, tmp_path_factory):
     """A checkpoint and its dit.kernels."""
     checkpoint = CASES[request.param]()
-    if FAKE:  # this process interprets Triton, so another compiled the engine
-        path = Path(os.environ["FAKE_CUDA_ENGINE"])
-        FAKE.interpret(path)
-    else:
-        path = tmp_path_factory.mktemp("engine") / "dit.kernels"
-        path.write_bytes(kernels.build(checkpoint, [arch_here()]))
+    path = tmp_path_factory.mktemp("engine") / "dit.kernels"
+    path.write_bytes(kernels.build(checkpoint, [arch_here()]))
     return checkpoint, path
 
 
@@ -105,14 +100,11 @@ def test_a_causal_windows_context_takes_no_launch_of_its_own(built):
 
 
 @pytest.mark.skipif(not FAKE, reason="only the stand-in driver shows the grids")
-def test_only_the_first_step_takes_the_context_along(built):
+def test_only_the_first_step_takes_the_context_along(built, monkeypatch):
     checkpoint, engine, grids = built[0], Engine(built[1], capture=False), []
     config, start = checkpoint.model.config, random_context(checkpoint.spec, 2)
-    FAKE.interpret(built[1], lambda entry, grid, values: grids.append(grid))
-    try:
-        engine.rollout(start, 3, step=3, samples=3, ddim_steps=2)
-    finally:
-        FAKE.interpret(built[1])
+    monkeypatch.setattr(FAKE, "execute", lambda kernel, launch, *_: grids.append(launch.grid[:2]))
+    engine.rollout(start, 3, step=3, samples=3, ddim_steps=2)
     first, second = np.reshape(grids[-2 * (2 * config.depth + 1) :], (2, -1, 2))
     if config.mask == "causal":  # a tile for the context, and one for each of three samples
         assert first.tolist() == [[4, 2], [8, 2], [4, 2], [6, 2], [3, 2]]
@@ -122,9 +114,10 @@ def test_only_the_first_step_takes_the_context_along(built):
 
 
 def test_an_engine_for_another_gpu_is_refused(built, tmp_path):
-    path = tmp_path / "other.kernels"
-    path.write_bytes(edited(built[1].read_bytes(), arch_here().encode(), b"sm_61"))
-    with pytest.raises(EngineError, match=r"built for sm_61, and the .* is sm_"):
+    path, ours = tmp_path / "other.kernels", arch_here().encode()
+    other = b"sm_" + b"6" * (len(ours) - 3)
+    path.write_bytes(edited(built[1].read_bytes(), ours, other))
+    with pytest.raises(EngineError, match=r"built for sm_66+, and the .* is sm_.*--arch sm_"):
         Engine(path)
 
 

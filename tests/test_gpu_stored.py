@@ -5,13 +5,17 @@ never write them again.
 """
 
 import lzma
+import struct
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from export import kernels
 from runtime import Engine, _core
 from tests.conftest import FAKE
+from tests.emulator.launcher import FORMATS
 from tests.models import edited, random_context
 
 pytestmark = pytest.mark.gpu
@@ -22,20 +26,30 @@ def stored_engine():
     return lzma.decompress((STORED / "format_2_causal.kernels.xz").read_bytes())
 
 
-def record_launches(path):
+def record_launches(path, monkeypatch):
     """A line for each launch, with the addresses numbered as they first appear."""
     lines, addresses = [], {}
+    program, tensors = kernels.engine.read(stored_engine())
+    entries = program["targets"]["sm_90"]["kernels"].values()
+    by_image = {tensors[entry["cubin"]].numpy().tobytes(): entry for entry in entries}
 
-    def record(entry, grid, values):
+    def load(image, symbol):
+        formats = [FORMATS.get(kind, "Q") for kind in by_image[image]["types"]]
+        sizes = dict(enumerate(map(struct.calcsize, formats)))
+        return SimpleNamespace(name=by_image[image]["cubin"], formats=formats, parameters=sizes)
+
+    def record(kernel, launch, arguments, find):
+        values = [struct.unpack(*each)[0] for each in zip(kernel.formats, arguments, strict=True)]
         args = [
-            f"@{addresses.setdefault(value, len(addresses))}" if kind[0] == "*" else f"{value:g}"
-            for kind, value in zip(entry["types"], values, strict=True)
+            f"@{addresses.setdefault(value, len(addresses))}" if kind == "Q" else f"{value:g}"
+            for kind, value in zip(kernel.formats, values, strict=True)
         ]
-        lines.append(f"{entry['cubin']} {grid} {' '.join(args)}")
+        lines.append(f"{kernel.name} {launch.grid[:2]} {' '.join(args)}")
 
     # No kernel runs here, so the probe could not pass.
     path.write_bytes(edited(stored_engine(), b'"probe\\"', b'"other\\"'))
-    FAKE.interpret(path, record)
+    monkeypatch.setattr(FAKE, "load", load)
+    monkeypatch.setattr(FAKE, "execute", record)
     engine = Engine(path)
     # At 30 trajectories the steps take the kernels for many rows, and at 50 the context does too.
     for count, samples, step in ((1, 3, 1), (30, 2, 2), (50, 2, 3)):
@@ -46,9 +60,9 @@ def record_launches(path):
 
 
 @pytest.mark.skipif(not FAKE, reason="only the stand-in driver shows the launches")
-def test_its_cubins_get_the_same_grids_and_arguments(tmp_path):
+def test_its_cubins_get_the_same_grids_and_arguments(tmp_path, monkeypatch):
     expected = (STORED / "format_2_causal.launches").read_text().splitlines()
-    assert record_launches(tmp_path / "dit.kernels") == expected
+    assert record_launches(tmp_path / "dit.kernels", monkeypatch) == expected
 
 
 @pytest.mark.skipif(bool(FAKE), reason="needs a real GPU")

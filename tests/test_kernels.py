@@ -1,4 +1,4 @@
-"""The Triton kernels against PyTorch in float64: in the interpreter, and compiled on a GPU."""
+"""The Triton kernels against PyTorch in float64: interpreted, emulated, and on a GPU."""
 
 import collections
 import copy
@@ -20,6 +20,7 @@ from export.kernels.tiles import Tiles
 from export.kernels.trial import gpu_arch
 from runtime.errors import EngineError
 from tests import attention_cases
+from tests.emulator.launcher import Emulator
 from tests.models import SMALL, random_checkpoint
 from training.model import LOGIT_SCALE, Config, rotate
 
@@ -59,16 +60,20 @@ def run(request):
 
 
 def start(device, model, context, x, settings=None):
+    """The device is "cpu" for the interpreter, "cuda", or a target to emulate, such as "sm_90"."""
     network = network_of(model)
     if device == "cpu":
         variants = {1: settings} if settings else tiles.look_up(network.shape, "sm_90")[0]
         target, launcher = network.target(variants, "sm_90")[0], interpret.launch
     else:
-        variants = {1: settings} if settings else variants_for(network, gpu_arch())
-        target, cubins = network.target(variants, gpu_arch(), compile_kernel)
-        launcher = Driver(cubins)
-    inputs = context.to(device), x.to(device), LEVELS
-    runner = Runner(launcher, network.buffers(), target, network.tensors, *inputs)
+        arch, kind = (gpu_arch(), Driver) if device == "cuda" else (device, Emulator)
+        variants = {1: settings} if settings else variants_for(network, arch)
+        target, images = network.target(variants, arch, compile_kernel)
+        launcher = kind(images)
+    inputs = (each.cuda() if device == "cuda" else each for each in (context, x))
+    runner = Runner(launcher, network.buffers(), target, network.tensors, *inputs, LEVELS)
+    if isinstance(launcher, Emulator):
+        launcher.memory = runner.memory
     runner.run("setup")
     runner.run("prepare")
     return runner
@@ -197,6 +202,19 @@ def test_every_launch_matches_pytorch(run, name):
         stored = heads_in(after["attended"], shape.tokens if cached else queries, shape.heads)
         assert error(stored[:, -queries:].flatten(2), attended) < TOLERANCE
     assert error(v, expected) < TOLERANCE
+
+
+@pytest.mark.parametrize("mask", ["full", "causal"])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_emulated_ptx_matches_pytorch_with_the_same_bits_from_both_tile_variants(arch, mask):
+    # Several tiles, of which the last is ragged, and several slices of a patch.
+    model, context, x = case(MODELS["ragged causal"] | dict(mask=mask), rows=2, samples=2)
+    if mask == "full":
+        context = context.repeat(2, 1, 1, 1, 1)
+    few, many = variants_for(network_of(model), arch).values()
+    small, large = (predict(arch, model, context, x, settings) for settings in (few, many))
+    assert error(small, exact(model, context, x)[0]) < TOLERANCE
+    assert few != many and torch.equal(small, large)
 
 
 @pytest.mark.parametrize("grid", [(5, 7), (4, 4), (4, 8), (8, 8)], ids=str)

@@ -12,11 +12,13 @@ import torch
 
 from export import kernels
 from export.kernels import engine, interpret, tiles, tune
-from export.kernels.compiler import ARCHS, SHARED_LIMITS, archs_for, compile_kernel
+from export.kernels.archs import ARCHS, PORTABLE, SHARED_LIMITS, arch_for, archs_for
+from export.kernels.compiler import compile_kernel
 from export.kernels.shape import Shape
 from export.kernels.tiles import Tiles
 from runtime.errors import EngineError
 from tests.models import SMALL, random_checkpoint
+from tests.test_kernels import TOLERANCE, case, error, exact, predict
 
 
 @pytest.fixture(scope="module", params=["full", "causal"])
@@ -39,7 +41,7 @@ def launches(request, checkpoint, built):
     for settings in engine.variants_for(network, arch).values():
         for launch in network.launches(settings, arch):
             code = compile_kernel(launch.kernel, arch)
-            codes[code.cubin] = code
+            codes[code.image(arch)] = code
     stored = target["setup"] + [x for v in target["variants"] for x in v["prepare"] + v["step"]]
     entries = [target["kernels"][launch["kernel"]] for launch in stored]
     cubins = [tensors[entry["cubin"]].numpy().tobytes() for entry in entries]
@@ -56,6 +58,13 @@ def test_cubins_use_tensor_cores_and_do_not_spill(launches):
         assert ("HGMMA" if arch == "sm_90" else "HMMA") in sass, name
         assert re.search(r"LDGSTS\S*\.128", sass), f"{name} has no pipelined 16-byte loads"
         assert code.usage()[1] == 0 and "STL" not in sass, f"{name} spills"
+
+
+def test_a_cuda_12_driver_can_load_the_code(launches):
+    for _, _, code in launches[1]:
+        assert ".version 8.0\n" in code.ptx
+        # Only cubins of the newer layout name their release, and CUDA 13 writes no other.
+        assert code.cubin[8] == 7 or b"release 12." in code.cubin
 
 
 def test_arguments_match_the_ptx(launches, built):
@@ -131,13 +140,17 @@ def test_two_checkpoints_of_one_shape_share_only_their_code(checkpoint, built):
     assert same == {"rotary", "frequencies"} | {name for name in ours if name.startswith("sm_90/")}
 
 
-def test_a_wide_model_falls_back_to_settings_that_fit():
-    network = engine.network_of(random_checkpoint(**SMALL | dict(width=256, depth=1)).model)
-    variants = engine.variants_for(network, "sm_89")
-    assert variants != tiles.look_up(network.shape, "sm_89")[0]
+def test_a_wide_model_falls_back_to_settings_that_fit_sm_86_and_are_right_when_emulated():
+    model, context, x = case(SMALL | dict(width=256, depth=1), rows=1)
+    network = engine.network_of(model)
+    variants = engine.variants_for(network, "sm_86")
+    assert variants != tiles.look_up(network.shape, "sm_86")[0]
     for settings in variants.values():
-        for launch in list(network.launches(settings, "sm_89"))[1:]:
-            assert compile_kernel(launch.kernel, "sm_89").excess("sm_89") == 0
+        for launch in list(network.launches(settings, "sm_86"))[1:]:
+            code = compile_kernel(launch.kernel, "sm_86")
+            assert code.shared <= 99 * 1024 and code.usage()[1] == 0
+        v = predict("sm_86", model, context, x, settings)
+        assert error(v, exact(model, context, x)[0]) < TOLERANCE
 
 
 def test_mistakes_are_named(checkpoint, built):
@@ -214,6 +227,32 @@ def test_the_benchmark_rehearses_without_reporting_times():
         assert result["triton_us"] is None and set(result["library_us"].values()) == {None}
 
 
-def test_a_gpu_runs_the_cubins_of_its_major_version_up_to_its_own():
-    found = [archs_for(*gpu) for gpu in [(7, 5), (8, 0), (8, 6), (8, 9), (9, 0), (12, 0)]]
-    assert found == [[], ["sm_80"], ["sm_80"], ["sm_80", "sm_89"], ["sm_90"], []]
+@pytest.mark.parametrize(
+    ("gpu", "own"),
+    [
+        ((8, 0), ["sm_80"]),
+        ((8, 7), ["sm_80", "sm_86"]),
+        ((8, 9), ["sm_80", "sm_86", "sm_89"]),
+        ((9, 0), ["sm_90"]),
+        ((10, 3), ["sm_100"]),
+        ((11, 0), []),
+        ((12, 1), ["sm_120"]),
+    ],
+)
+def test_a_gpu_runs_the_cubins_of_its_major_version_up_to_its_own_or_else_ptx(gpu, own):
+    assert archs_for(*gpu) == [PORTABLE, *own]
+    assert arch_for("sm_{}{}".format(*gpu)) == [PORTABLE, *own][-1]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("sm_75", r"sm_80 or later\. On sm_75, run dit\.plan .* or dit\.onnx"),
+        ("sm_70", r"On sm_70, run dit\.onnx"),
+        ("sm_60", "dit.onnx on the CPU"),
+        ("8.6", "such as sm_86 for 8.6"),
+    ],
+)
+def test_an_arch_with_no_target_is_told_what_works(name, message):
+    with pytest.raises(EngineError, match=message):
+        arch_for(name)

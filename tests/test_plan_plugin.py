@@ -21,7 +21,9 @@ from export.plan import choice, isolated, plugin
 from export.plan.ptx import compile_plugin, strip_parameters
 from runtime import EngineError, _core
 from runtime.backends.tensorrt import installed
+from tests import emulator
 from tests.attention_cases import CASES
+from tests.emulator.launcher import Emulator
 from tests.models import SMALL, random_checkpoint
 
 
@@ -123,6 +125,15 @@ def test_tensorrts_own_plugin_library_accepts_the_plugin(mask, rows):
     assert answer == [[rows, queries, 64], launch, scalars] and ptx == expected.ptx
 
 
+def emulate_as_tensorrt(launch, grid, inputs, scalars, output):
+    entry = {"cubin": "", "symbol": launch.symbol, "threads": launch.threads}
+    entry |= {"shared": launch.shared, "types": ["*"] * len(inputs) + ["i32"] * len(scalars)}
+    gpu = Emulator({"": launch.ptx.encode()})
+    gpu.memory = dict(enumerate(map(torch.from_numpy, [*inputs, output])))
+    values = [*(array.ctypes.data for array in inputs), *scalars, output.ctypes.data]
+    gpu(entry, grid, values, False)
+
+
 def launch_as_tensorrt(launch, grid, inputs, scalars, output):
     """Load the PTX, and pass it the inputs, the scalars and the output, and nothing else."""
     driver, pointer = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p
@@ -150,19 +161,26 @@ def launch_as_tensorrt(launch, grid, inputs, scalars, output):
         call("cuModuleUnload", module)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("name", CASES)
-def test_the_ptx_matches_pytorch(name, arch):
-    if arch not in choice.plugin_archs(choice.gpu_arch()):
+@pytest.mark.parametrize(
+    "run", [emulate_as_tensorrt, pytest.param(launch_as_tensorrt, marks=pytest.mark.gpu)]
+)
+def test_the_ptx_matches_pytorch(run, name, arch):
+    if run is launch_as_tensorrt and arch not in choice.plugin_archs(choice.gpu_arch()):
         pytest.skip(f"{arch} PTX is not used on this GPU")
     case = CASES[name]()
     exact, sizes = case.attend(torch.float64).numpy(), case.kernel.constants
     output = np.full(exact.shape, np.nan, np.float16)
     grid = sizes["HEADS"] * math.ceil(case.queries / sizes["TILE"]), len(output)
     inputs = [tensor.numpy() for tensor in case.inputs]
-    launch_as_tensorrt(
-        compile_plugin(case.kernel, "Named", arch), grid, inputs, case.scalars, output
-    )
+    run(compile_plugin(case.kernel, "Named", arch), grid, inputs, case.scalars, output)
     allowed = 2 * relative_error(case.attend(torch.float16).double().numpy(), exact)
     assert relative_error(output.astype(np.float64), exact) <= allowed
+
+
+def test_the_emulated_ptx_touches_nothing_in_the_pass_that_is_left_out():
+    launch, nothing = compile_plugin(CASES["future"]().kernel, "Named", "sm_80"), np.empty(0)
+    emulate_as_tensorrt(launch, (2, 1), [nothing] * 5, (0, 64, 0), nothing)
+    with pytest.raises(emulator.Fault, match="out of bounds"):
+        emulate_as_tensorrt(launch, (2, 1), [nothing] * 5, (1, 64, 1), nothing)

@@ -1,24 +1,34 @@
 """Compiling a Triton kernel ahead of time, which needs no GPU."""
 
+import dataclasses
+import functools
+import hashlib
 import importlib
 import math
 import re
 import subprocess
 import tempfile
+import threading
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.runtime.cache import get_cache_manager
 
+from export.kernels import hazards
+from export.kernels.archs import HOPPER, PORTABLE, SHARED_LIMITS
 from runtime.errors import EngineError
 
-# The most shared memory that one block can have, in bytes.
-SHARED_LIMITS = {"sm_80": 163 * 1024, "sm_89": 99 * 1024, "sm_90": 227 * 1024}
-ARCHS = tuple(SHARED_LIMITS)
-# Drivers from CUDA 12.8 on read this version. Triton's own choice can be too new for CUDA 13.0.
-PTX_VERSION = 87
+# Every driver from CUDA 12.0 on reads this version. Triton would choose a newer one.
+PTX_VERSION = 80
+_TRITON_SETTINGS = threading.Lock()  # they belong to the whole process
+
+
+class RegisterRace(EngineError):
+    """The compiler made machine code whose result would depend on timing."""
 
 
 @dataclass(frozen=True)
@@ -59,32 +69,44 @@ class Compiled:
         return re.findall(r"\.param \.(\w+)", header[: header.index(")")])
 
     def sass(self) -> str:
-        return self._dump("-sass")
+        return _dump(self.cubin, "-sass")
 
     def usage(self) -> tuple[int, int]:
         """The registers of a thread, and the bytes that it spills."""
-        report = dict(re.findall(r"(\w+):(\d+)", self._dump("-res-usage")))
+        report = dict(re.findall(r"(\w+):(\d+)", _dump(self.cubin, "-res-usage")))
         return int(report["REG"]), int(report["STACK"]) + int(report["LOCAL"])
 
     def excess(self, arch: str) -> float:
         """The bytes that a thread spills, or infinity if a block needs too much shared memory."""
         return math.inf if self.shared > SHARED_LIMITS[arch] else self.usage()[1]
 
-    def _dump(self, flag: str) -> str:
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(self.cubin)
-            file.flush()
-            command = [triton.knobs.nvidia.cuobjdump.path, flag, file.name]
-            return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    def image(self, arch: str) -> bytes:
+        """What an engine stores, and the driver loads."""
+        return self.ptx.encode() if arch == PORTABLE else self.cubin
 
 
-def archs_for(major: int, minor: int) -> list[str]:
-    """Those whose cubins a GPU of this compute capability runs, the best last."""
-    return [arch for arch in ARCHS if 10 * major <= int(arch[3:]) <= 10 * major + minor]
+def oldest_cuda() -> int:
+    """The oldest major version of CUDA whose drivers load the machine code made here."""
+    return int(triton.knobs.nvidia.ptxas.version.split(".")[0])
 
 
 def compile_kernel(kernel: Kernel, arch: str) -> Compiled:
-    """Compile for `arch`, such as "sm_90". Every pointer passed must be aligned to 16 bytes."""
+    """Compile for `arch`, such as "sm_90". Every pointer passed must be aligned to 16 bytes.
+
+    Hopper has PTX of its own. All the others share that of sm_80.
+    """
+    code = _compile_with_triton(kernel, 90 if arch == HOPPER else 80)
+    if arch == HOPPER and (races := hazards.find(code.sass())):
+        raise RegisterRace(
+            f"Triton {triton.__version__} compiled the kernel {kernel.source} for {arch} with a "
+            f"race: {races[0]}"
+        )
+    if arch in ("sm_80", HOPPER, PORTABLE):
+        return code
+    return dataclasses.replace(code, cubin=_assemble(code, arch))
+
+
+def _compile_with_triton(kernel: Kernel, capability: int) -> Compiled:
     if triton.knobs.runtime.interpret:
         raise EngineError("Triton cannot compile while TRITON_INTERPRET is set; unset it")
     function = kernel.function
@@ -100,12 +122,14 @@ def compile_kernel(kernel: Kernel, arch: str) -> Compiled:
         "enable_fp_fusion": False,  # only `tl.fma` fuses, so all tile sizes round alike
         "ptx_version": PTX_VERSION,
     }
-    # Line tables would put the paths of the exporting machine into the engine.
-    with triton.knobs.compilation.scope():
+    with _TRITON_SETTINGS, triton.knobs.compilation.scope(), triton.knobs.nvidia.scope():
+        # Line tables would put the paths of the exporting machine into the engine.
         triton.knobs.compilation.disable_line_info = True
+        # Triton 3.9 would give Hopper to CUDA 13's assembler, whose code no CUDA 12 driver loads.
+        triton.knobs.nvidia.ptxas_blackwell = triton.knobs.nvidia.ptxas.path
         result = triton.compile(
             ASTSource(function, signature, dict(sorted(constants.items())), aligned),
-            GPUTarget("cuda", int(arch.removeprefix("sm_")), 32),
+            GPUTarget("cuda", capability, 32),
             options,
         )
     facts = result.metadata
@@ -114,3 +138,34 @@ def compile_kernel(kernel: Kernel, arch: str) -> Compiled:
     return Compiled(
         result.asm["cubin"], result.asm["ptx"], facts.name, 32 * facts.num_warps, facts.shared
     )
+
+
+def _assemble(code: Compiled, arch: str) -> bytes:
+    """The cubin for another architecture. It is kept in Triton's cache, as Triton's own are."""
+    ptxas, flags = triton.knobs.nvidia.ptxas, ["--fmad=false", f"--gpu-name={arch}"]
+    cache = get_cache_manager(
+        hashlib.sha256(f"{ptxas.version}{flags}{code.ptx}".encode()).hexdigest()
+    )
+    if cached := cache.get_file(f"{code.symbol}.cubin"):
+        return Path(cached).read_bytes()
+    source = cache.put(code.ptx, f"{code.symbol}.ptx")
+    with tempfile.NamedTemporaryFile() as file:
+        command = [ptxas.path, *flags, source, "-o", file.name]
+        done = subprocess.run(command, capture_output=True, text=True)
+        if done.returncode:
+            raise EngineError(
+                f"ptxas {ptxas.version} cannot make code for {arch}. If your GPU is another, name "
+                f"it with --arch. ptxas says: {done.stderr.strip()}"
+            )
+        cubin = Path(file.name).read_bytes()
+    cache.put(cubin, f"{code.symbol}.cubin")
+    return cubin
+
+
+@functools.lru_cache(maxsize=256)
+def _dump(cubin: bytes, flag: str) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, flag, file.name]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import safetensors.torch
@@ -10,9 +11,11 @@ import torch
 
 from export import metadata
 from export.kernels import tiles, weights
-from export.kernels.compiler import ARCHS, compile_kernel
+from export.kernels.archs import ARCHS
+from export.kernels.compiler import RegisterRace, compile_kernel
 from export.kernels.program import Json, Network
 from export.kernels.shape import Shape
+from runtime.backends import default_threads
 from runtime.errors import EngineError
 from runtime.spec import KEY
 from training.checkpoint import Checkpoint
@@ -28,10 +31,15 @@ def build(checkpoint: Checkpoint, archs: Sequence[str] = ARCHS) -> bytes:
         raise EngineError(f"dit.kernels is built for some of {list(ARCHS)}, not {list(archs)}")
     network = network_of(checkpoint.model)
     tensors, targets = dict(network.tensors), {}
-    for arch in archs:
-        targets[arch], cubins = network.target(variants_for(network, arch), arch, compile_kernel)
-        for name, cubin in cubins.items():
-            tensors[name] = torch.frombuffer(bytearray(cubin), dtype=torch.uint8)
+
+    def compile_target(arch: str) -> tuple[Json, dict[str, bytes]]:
+        return network.target(variants_for(network, arch), arch, compile_kernel)
+
+    with ThreadPoolExecutor(default_threads()) as pool:  # each waits for its own assemblers
+        for arch, (target, images) in zip(archs, pool.map(compile_target, archs), strict=True):
+            targets[arch] = target
+            for name, image in images.items():
+                tensors[name] = torch.frombuffer(bytearray(image), dtype=torch.uint8)
     program = {"buffers": network.buffers(), "targets": targets}
     description = metadata.describe(checkpoint, program=program, max_rows=MAX_ROWS)
     return metadata.seal(safetensors.torch.save(tensors, {KEY: description}))
@@ -53,15 +61,20 @@ def network_of(model: DiT) -> Network:
 
 
 def variants_for(network: Network, arch: str) -> dict[int, tiles.Settings]:
-    """The table's settings, made to fit this model and to give the same bits for any batch."""
+    """The table's settings, made to fit this model, have no race and give any batch its bits."""
     variants, checked = tiles.look_up(network.shape, arch)
     if checked:
         return variants
     few, many = variants[1], variants[max(variants)]
+    races: dict[str, RegisterRace] = {}
 
     def excess(kind: str, choice: tiles.Tiles) -> float:
         kernels = network.kernels(many | {kind: choice}, kind, arch)
-        return max((compile_kernel(kernel, arch).excess(arch) for kernel in kernels), default=0)
+        try:
+            return max((compile_kernel(each, arch).excess(arch) for each in kernels), default=0)
+        except RegisterRace as race:
+            races[kind] = race
+            return math.inf
 
     for kind in many:
         tried = {}
@@ -71,9 +84,10 @@ def variants_for(network: Network, arch: str) -> dict[int, tiles.Settings]:
                 break
         many[kind] = min(tried, key=tried.__getitem__)
         if tried[many[kind]] == math.inf:
+            cause = f"this model's {kind} kernel does not fit the shared memory of {arch}"
             raise EngineError(
-                f"this model's {kind} kernel does not fit the shared memory of {arch}; "
-                "export dit.onnx or dit.plan for it"
+                f"{races.get(kind, cause)}. If your GPU is another, name it with --arch; "
+                "otherwise export dit.onnx or dit.plan"
             )
         if not tiles.same_order(few[kind], many[kind]) or excess(kind, few[kind]):
             few[kind] = many[kind]

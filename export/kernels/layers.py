@@ -63,7 +63,8 @@ def embed(
     wait_for_inputs(OVERLAP)
     norm = _load_affine(table, 0, SHAPE)
     stream = load_fragments(slot_bias + slot * SHAPE.width, TILE, SHAPE.width)
-    for first in range(0, SHAPE.patch_size, SHAPE.patch_slice):
+    # Not pipelined: on Hopper the next slice would overwrite registers that a product still reads.
+    for first in tl.range(0, SHAPE.patch_size, SHAPE.patch_slice, num_stages=1):
         pixels, exists = _pixels(source, count, tile, first, SHAPE, TILE)
         patches = tl.load(pixels, exists, 0.0).to(tl.float16)
         stream = tl.dot(patches, _slice(weight, first, SHAPE.patch_slice, SHAPE.width), stream)

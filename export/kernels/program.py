@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from triton import cdiv
 
+from export.kernels.archs import HOPPER
 from export.kernels.compiler import Compiled, Kernel
 from export.kernels.shape import Shape
 from export.kernels.tiles import Settings, Tiles
@@ -59,7 +60,7 @@ class Network:
         return sizes | {"first_h": h, "first_qkv": qkv}
 
     def launches(self, settings: Settings, arch: str) -> Iterator[Launch]:
-        chain = _Chain(self, settings, overlap=arch == "sm_90")
+        chain = _Chain(self, settings, overlap=arch == HOPPER)
         yield self._modulation()
         if not self.shape.causal:
             yield chain.embed("prepare")
@@ -96,7 +97,7 @@ class Network:
                     scratch = []
                     if compile_kernel:
                         code = compile_kernel(kernel, arch)
-                        cubins[f"{arch}/{name}"] = code.cubin
+                        cubins[f"{arch}/{name}"] = code.image(arch)
                         entry |= {"cubin": f"{arch}/{name}", "symbol": code.symbol}
                         entry |= {"threads": code.threads, "shared": code.shared}
                         scratch = ["null"] * (len(code.parameters) - len(launch.args))

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from export.kernels import interpret
-from export.kernels.compiler import ARCHS, Compiled, Kernel, archs_for, compile_kernel
+from export.kernels.archs import ARCHS, archs_for
+from export.kernels.compiler import Compiled, Kernel, compile_kernel
 from export.kernels.driver import Driver
 from export.kernels.engine import network_of
 from export.kernels.program import Json, Network

@@ -2,7 +2,8 @@
 set(CMAKE_C_STANDARD 99)
 set(CMAKE_C_EXTENSIONS OFF)
 add_compile_options($<$<COMPILE_LANGUAGE:C>:-Wpedantic>)
-add_compile_definitions(_GNU_SOURCE WINDOW_KERNELS="${fatbin}" SOURCES="${CMAKE_CURRENT_SOURCE_DIR}")
+add_compile_definitions(_GNU_SOURCE WINDOW_KERNELS="${window_ptx}"
+  SOURCES="${CMAKE_CURRENT_SOURCE_DIR}")
 
 add_library(support STATIC engines.c support.c)
 target_link_libraries(support PUBLIC diffusion_rollout ${system_libraries})

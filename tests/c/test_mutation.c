@@ -2,8 +2,8 @@
 #include "support.h"
 
 enum { MUTANTS = 500 };
-/* The stand-in driver loads anything that starts like a fatbin. */
-static const Bytes cubin = {"\x50\xed\x55\xba", 4};
+/* The stand-in driver takes this for the PTX of the core's own kernels. */
+static const Bytes cubin = {".version 8.0 begin_window", 25};
 
 static size_t below(size_t limit) {
   static uint64_t state = 1;

@@ -1,15 +1,14 @@
 """Builds and loads the stand-in driver. A process that has loaded it keeps it."""
 
 import ctypes
-import struct
 import subprocess
-import sys
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from pathlib import Path
 
-HOOK = ctypes.CFUNCTYPE(
-    ctypes.c_void_p, ctypes.c_void_p, ctypes.POINTER(ctypes.c_uint), ctypes.POINTER(ctypes.c_uint64)
-)
-FORMATS = {"i32": "i", "fp32": "f"}  # any other argument is a pointer
+from tests import emulator
+
+BIND = ctypes.CFUNCTYPE(c_int, c_void_p, c_size_t, c_char_p, POINTER(c_uint), POINTER(c_void_p))
+RUN = ctypes.CFUNCTYPE(c_void_p, c_int)
 
 
 def build(folder):
@@ -31,13 +30,20 @@ def build(folder):
 
 
 class FakeDriver:
-    """`driver["name"]` reads and writes the driver's `fake_name`."""
+    """`driver["name"]` reads and writes the driver's `fake_name`. Kernels run on the emulator.
+
+    A test may replace `load` and `execute`, which are the emulator's `load` and `run`.
+    """
 
     def __init__(self, library):
         self.library = ctypes.CDLL(str(library))
+        self.load, self.execute, self._launches = emulator.load, emulator.run, []
+        self._hooks = {"bind": BIND(self._bind), "run": RUN(self._run)}
+        for name, hook in self._hooks.items():
+            self[name] = ctypes.cast(hook, c_void_p).value
 
     def _variable(self, name):
-        kind = {"memory": ctypes.c_size_t, "hook": ctypes.c_void_p}.get(name, ctypes.c_int)
+        kind = {"memory": c_size_t, "bind": c_void_p, "run": c_void_p}.get(name, c_int)
         return kind.in_dll(self.library, f"fake_{name}")
 
     def __getitem__(self, name):
@@ -46,34 +52,34 @@ class FakeDriver:
     def __setitem__(self, name, value):
         self._variable(name).value = value
 
-    def interpret(self, path, launch=None):
-        """Have the cubins of a dit.kernels file run in Triton's interpreter, or go to `launch`."""
-        from export.kernels import engine, interpret
+    # No exception can pass through the driver, so the next wait for the stream reports it.
 
-        def front(address):
-            return ctypes.string_at(address, ctypes.c_uint64.from_address(address + 0x28).value)
-
-        program, tensors = engine.read(path)
-        kernels = {}
-        for target in program["targets"].values():
-            for entry in target["kernels"].values():
-                formats = [FORMATS.get(kind, "Q") for kind in entry["types"]]
-                sizes = "".join(str(struct.calcsize(f)) for f in formats).encode()
-                kernels[front(tensors[entry["cubin"]].data_ptr())] = (
-                    entry,
-                    formats,
-                    ctypes.create_string_buffer(sizes),
+    def _bind(self, image, image_size, symbol, sizes, pointers):
+        try:
+            kernel = self.load(ctypes.string_at(image, image_size), symbol.decode())
+            arguments = list(
+                map(
+                    ctypes.string_at, pointers[: len(kernel.parameters)], kernel.parameters.values()
                 )
+            )
+            launch = emulator.Launch(tuple(sizes[:3]), sizes[3], sizes[4], bool(sizes[5]))
+            self._launches.append((kernel, launch, arguments))
+        except Exception as error:
+            self._launches.append(error)
+        return len(self._launches) - 1
 
-        def hook(image, grid, words):
-            entry, formats, sizes = kernels[front(image)]
-            if words:
-                values = [
-                    struct.unpack_from(f, words[i].to_bytes(8, sys.byteorder))[0]
-                    for i, f in enumerate(formats)
-                ]
-                (launch or interpret.launch)(entry, (grid[0], grid[1]), values)
-            return ctypes.addressof(sizes)
+    def _run(self, index):
+        try:
+            if isinstance(self._launches[index], Exception):
+                raise self._launches[index]
+            self.execute(*self._launches[index], self._find)
+        except Exception as error:
+            self._failure = ctypes.create_string_buffer(repr(error).encode())
+            return ctypes.addressof(self._failure)
+        return None
 
-        self.hook = HOOK(hook)
-        self["hook"] = ctypes.cast(self.hook, ctypes.c_void_p).value
+    def _find(self, address):
+        start, size = c_uint64(), c_size_t()
+        if self.library.cuMemGetAddressRange_v2(byref(start), byref(size), c_uint64(address)):
+            return None
+        return start.value, size.value

@@ -1,8 +1,9 @@
 // A stand-in for libcuda.so.1, so that the core's GPU path runs where there is no GPU.
 //
 // It is stricter than a real driver. Work runs only when a stream is waited for, the host cannot
-// touch device memory, and new memory holds NaN. Our CUDA kernels run from their own source, a
-// thread at a time. Any other kernel goes to a hook. It says nothing of speed or of machine code.
+// touch device memory, and new memory holds NaN. It refuses code that a driver of its version or a
+// GPU of its capability would. Our CUDA kernels run from their own source, a thread at a time,
+// unless `fake_hook_all` is set. Any other kernel goes to the hooks. It says nothing of speed.
 #include <cuda.h>
 #include <sys/mman.h>
 #include <ucontext.h>
@@ -14,6 +15,7 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace {
@@ -37,8 +39,11 @@ void __syncthreads() { swapcontext(fiber, &scheduler); }
 #include "../../csrc/window_kernels.cu"
 
 using Work = std::function<void()>;
-// Given a kernel's cubin and null arguments, returns each argument's size as a digit. Then runs it.
-using Hook = const char* (*)(const void* image, const unsigned* grid, const uint64_t* arguments);
+// Copies a launch's arguments, and returns a number for it.
+using Bind = int (*)(const char* image, size_t image_size, const char* symbol,
+                     const unsigned* sizes, void** arguments);
+// Runs such a launch, and returns what went wrong or null.
+using Run = const char* (*)(int launch);
 
 struct CUgraph_st {
   std::vector<Work> work;
@@ -53,7 +58,8 @@ struct CUevent_st {
 };
 struct CUfunc_st {
   std::string symbol;
-  const char* image;
+  const std::string* image;
+  bool ours;
   int shared_limit = 48 << 10;
 };
 struct CUmod_st {
@@ -62,10 +68,11 @@ struct CUmod_st {
 };
 
 extern "C" {
-int fake_capability = 90, fake_version = 99000, fake_eager = 0;
+int fake_capability = 90, fake_version = 99000, fake_eager = 0, fake_hook_all = 0;
 int fake_graph_launches = 0, fake_launches = 0, fake_allocations = 0, fake_live = 0, fake_depth = 0;
 size_t fake_memory = size_t(1) << 30;
-Hook fake_hook = nullptr;
+Bind fake_bind = nullptr;
+Run fake_run = nullptr;
 }
 
 namespace {
@@ -77,6 +84,7 @@ size_t used = 0;
 std::map<const char*, size_t> blocks, pinned;
 CUstream_st legacy;
 thread_local int depth = 0;
+std::string failure, reported;  // a kernel's, before and after the wait that returns it
 
 CUstream real(CUstream stream) { return uintptr_t(stream) <= 2 ? &legacy : stream; }
 bool on_device(const char* p) { return p >= arena && p < arena + kArena; }
@@ -156,12 +164,45 @@ Work over_grid(void (*kernel)(Types...), CUlaunchConfig c, void** arguments,
   };
 }
 
-Work through_hook(CUfunction function, CUlaunchConfig c, void** arguments) {
-  const unsigned grid[] = {c.gridDimX, c.gridDimY};
-  const std::string sizes = fake_hook(function->image, grid, nullptr);
-  std::vector<uint64_t> values(sizes.size());
-  for (size_t i = 0; i < sizes.size(); ++i) std::memcpy(&values[i], arguments[i], sizes[i] - '0');
-  return [=] { fake_hook(function->image, grid, values.data()); };
+Work through_hooks(CUfunction function, CUlaunchConfig c, void** arguments) {
+  const unsigned sizes[] = {c.gridDimX,  c.gridDimY,       c.gridDimZ,
+                            c.blockDimX, c.sharedMemBytes, c.numAttrs};
+  const int launch = fake_bind(function->image->data(), function->image->size(),
+                               function->symbol.c_str(), sizes, arguments);
+  return [launch] {
+    if (!failure.empty()) return;
+    if (const char* text = fake_run(launch)) failure = text;
+  };
+}
+
+template <class T>
+T read_at(const char* bytes, size_t offset) {
+  T value;
+  std::memcpy(&value, bytes + offset, sizeof value);
+  return value;
+}
+
+CUresult read_cubin(const char* bytes, std::string& image) {
+  image.assign(bytes, read_at<uint64_t>(bytes, 0x20) + 56 * read_at<uint16_t>(bytes, 0x38));
+  const int arch = uint8_t(bytes[bytes[8] < 8 ? 0x30 : 0x31]);  // the flags, by ABI version
+  if (fake_version < 13000 && image.find("release 13.") != image.npos)
+    return CUDA_ERROR_INVALID_IMAGE;
+  const bool suits = arch / 10 == fake_capability / 10 && arch <= fake_capability;
+  return suits ? CUDA_SUCCESS : CUDA_ERROR_NO_BINARY_FOR_GPU;
+}
+
+CUresult read_ptx(const char* text, std::string& image) {
+  image = text;
+  int major = 0, minor = 0, arch = 0;
+  char only = 0;  // as in sm_90a
+  const char* version = std::strstr(text, ".version");
+  if (!version ||
+      std::sscanf(version, ".version %d.%d .target sm_%d%c", &major, &minor, &arch, &only) < 2)
+    return CUDA_ERROR_INVALID_IMAGE;
+  // PTX 8.0 came with CUDA 12.0, and 9.0 with 13.0.
+  if (1000 * (major + 4) + 10 * minor > fake_version) return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+  const bool suits = only == 'a' ? arch == fake_capability : arch <= fake_capability;
+  return suits ? CUDA_SUCCESS : CUDA_ERROR_INVALID_PTX;
 }
 
 template <class Handle>
@@ -181,12 +222,16 @@ CUresult destroy(Handle* handle) {
 }  // namespace
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
-CUresult cuGetErrorString(CUresult, const char** text) { return *text = "fake", CUDA_SUCCESS; }
+
+CUresult cuGetErrorString(CUresult result, const char** text) {
+  return *text = result == CUDA_ERROR_LAUNCH_FAILED ? reported.c_str() : "fake", CUDA_SUCCESS;
+}
+
 CUresult cuDriverGetVersion(int* version) { return *version = fake_version, CUDA_SUCCESS; }
 CUresult cuDeviceGetCount(int* count) { return *count = 1, CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = ordinal, CUDA_SUCCESS; }
 CUresult cuDeviceGetName(char* name, int size, CUdevice) {
-  return snprintf(name, size, "fake GPU"), CUDA_SUCCESS;
+  return snprintf(name, size, "emulated GPU"), CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
@@ -269,12 +314,23 @@ CUresult cuPointerGetAttribute(void* value, CUpointer_attribute which, CUdevicep
   return CUDA_SUCCESS;
 }
 
+CUresult cuMemGetAddressRange(CUdeviceptr* start, size_t* bytes, CUdeviceptr pointer) {
+  for (const auto* ranges : {&blocks, &pinned}) {
+    if (!inside(*ranges, reinterpret_cast<char*>(pointer), 1)) continue;
+    const auto found = std::prev(ranges->upper_bound(reinterpret_cast<char*>(pointer)));
+    return *start = CUdeviceptr(found->first), *bytes = found->second, CUDA_SUCCESS;
+  }
+  return CUDA_ERROR_NOT_FOUND;
+}
+
 CUresult cuStreamCreate(CUstream* stream, unsigned) { return create(stream); }
 CUresult cuStreamDestroy(CUstream stream) { return destroy(stream); }
 
 CUresult cuStreamSynchronize(CUstream stream) {
   if (real(stream)->capture) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
-  return drain(real(stream)), depth ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
+  drain(real(stream));
+  if (!failure.empty()) return reported = std::exchange(failure, ""), CUDA_ERROR_LAUNCH_FAILED;
+  return depth ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
 }
 
 CUresult cuEventCreate(CUevent* event, unsigned) { return create(event); }
@@ -310,31 +366,27 @@ CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
   });
 }
 
-// Keeps a cubin up to its section table, by which the hook knows it. A fatbin holds our own
-// kernels.
-CUresult cuModuleLoadData(CUmodule* module, const void* image) {
-  const char* bytes = static_cast<const char*>(image);
-  const bool cubin = std::memcmp(bytes,
-                                 "\x7f"
-                                 "ELF",
-                                 4) == 0;
-  if (!cubin && std::memcmp(bytes, "\x50\xed\x55\xba", 4) != 0) return CUDA_ERROR_INVALID_IMAGE;
-  uint64_t sections = 0;
-  if (cubin) std::memcpy(&sections, bytes + 0x28, 8);
-  return create(module, {std::string(bytes, sections), {}});
+CUresult cuModuleLoadData(CUmodule* module, const void* data) {
+  const char* bytes = static_cast<const char*>(data);
+  std::string image;
+  const CUresult result = (std::strncmp(bytes, "\177ELF", 4) ? read_ptx : read_cubin)(bytes, image);
+  return result ? result : create(module, {image, {}});
 }
 
 CUresult cuModuleUnload(CUmodule module) { return destroy(module); }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* symbol) {
-  if (!module->image.empty() && module->image.find(symbol) == std::string::npos)
-    return CUDA_ERROR_NOT_FOUND;
-  const char* image = module->image.empty() ? nullptr : module->image.data();
-  *function = &module->functions.try_emplace(symbol, CUfunc_st{symbol, image}).first->second;
+  const bool ours = module->image.find("begin_window") != std::string::npos;
+  if (!ours && module->image.find(symbol) == std::string::npos) return CUDA_ERROR_NOT_FOUND;
+  const CUfunc_st found{symbol, &module->image, ours};
+  *function = &module->functions.try_emplace(symbol, found).first->second;
   return CUDA_SUCCESS;
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute, int value) {
+  const std::map<int, int> larger = {{80, 163}, {87, 163}, {90, 227}, {100, 227}, {110, 227}};
+  const int limit = (larger.count(fake_capability) ? larger.at(fake_capability) : 99) << 10;
+  if (value > limit) return CUDA_ERROR_INVALID_VALUE;
   return function->shared_limit = value, CUDA_SUCCESS;
 }
 
@@ -345,9 +397,12 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
       int(c.sharedMemBytes) > function->shared_limit || (c.numAttrs && fake_capability < 90)) {
     return CUDA_ERROR_INVALID_VALUE;
   }
+  if (c.numAttrs && real(c.hStream)->capture && fake_version < 12030)
+    return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   ++fake_launches;
   const std::string& name = function->symbol;
-  if (function->image) return enqueue(c.hStream, through_hook(function, c, arguments));
+  if (!function->ours || fake_hook_all)
+    return enqueue(c.hStream, through_hooks(function, c, arguments));
   if (name == "begin_window") return enqueue(c.hStream, over_grid(begin_window, c, arguments));
   if (name == "update") return enqueue(c.hStream, over_grid(update, c, arguments));
   if (name == "measure_spread")
