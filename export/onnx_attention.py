@@ -11,8 +11,8 @@ from training.model import LOGIT_SCALE, NORM_EPS, Config
 
 OPSET = 20
 DOMAIN = "diffusion_rollout"
-ATTENTION = "RotaryAttention"  # under the full mask
-CONTEXT_ATTENTION, FUTURE_ATTENTION = "ContextAttention", "FutureAttention"  # under the causal one
+ATTENTION = "RotaryAttention"  # over a whole window
+CONTEXT_ATTENTION, FUTURE_ATTENTION = "ContextAttention", "FutureAttention"  # with a cache
 CACHED_INPUTS = ["qkv", "cos", "sin", "keys", "values"]
 
 
@@ -39,6 +39,11 @@ class Attention:
         u = g.Add(g.Mul(u, cos), g.Mul(g.Concat(g.Mul(b, -1.0), a, axis=-1), sin))
         return g.Cast(u, to=TensorProto.FLOAT16) if self.half else u
 
+    def mask(self, keys: str, visible: str) -> str:
+        """What is added to the logits, so that each query sees its first `visible` keys alone."""
+        kind = np.float16 if self.half else np.float32
+        return self.g.Where(self.g.Less(keys, visible), kind(0), kind(-1e4))
+
     def attend(self, q: str, k: str, v: str, mask: str | None = None) -> str:
         g = self.g
         logits = g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2]))
@@ -59,9 +64,12 @@ def full_attention(config: Config, half: bool) -> onnx.FunctionProto:
     q, k, v = a.split("qkv")
     q, cos, sin = g.after(q, first, 2), g.after("cos", first, 0), g.after("sin", first, 0)
     q = a.rotate(q, cos, sin, LOGIT_SCALE)
-    attended = a.attend(q, a.rotate(k, "cos", "sin", 1), v)
+    inputs, mask = ["qkv", "cos", "sin"], None
+    if config.mask == "causal":  # an input, so that a plan holds one mask for all the blocks
+        inputs, mask = [*inputs, "mask"], "mask"
+    attended = a.attend(q, a.rotate(k, "cos", "sin", 1), v, mask)
     attributes = ["heads", "first_query", "context_tokens", "frame_tokens"]
-    return a.finish(ATTENTION, attended, ["qkv", "cos", "sin"], attributes)
+    return a.finish(ATTENTION, attended, inputs, attributes)
 
 
 def context_attention(config: Config, half: bool) -> onnx.FunctionProto:
@@ -89,9 +97,7 @@ def future_attention(config: Config, half: bool) -> onnx.FunctionProto:
         future = np.arange(config.future * size)
         visible = g.Slice((past + (future // size + 1) * size)[:, None], [0], tokens, [0])
         keys = g.Slice(np.arange(config.tokens), [0], g.Add(tokens, [past]), [0])
-        attended = a.attend(
-            q, k, v, g.Where(g.Less(keys, visible), np.float16(0), np.float16(-1e4))
-        )
+        attended = a.attend(q, k, v, a.mask(keys, visible))
     else:
         # A frame at a time does no masked work, and its logits stay in cache. The frames that x
         # does not hold have no queries.

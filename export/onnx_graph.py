@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from export import onnx_attention
 from export.onnx_attention import DOMAIN, OPSET, Attention
 from export.onnx_builder import Builder
-from training.model import NORM_EPS, Config, DiT
+from training.model import NORM_EPS, Config, DiT, visible_tokens
 
 
 class Network:
@@ -126,10 +126,15 @@ class Network:
         return [self.g.constant(t[tokens].cpu().numpy()) for t in (self.model.cos, self.model.sin)]
 
     def write_full(self) -> None:
+        """The whole window in one pass, under either mask."""
         g, config = self.g, self.config
         condition = self.condition("level", [0, 1])
         rows = np.array([0] * config.context + [1] * config.future)[:, None]
         h = self.embed(g.Concat("context", "x", axis=1), 0, config.frames)
+        visible, masks = visible_tokens(config).numpy(), []
+        if config.mask == "causal":
+            keys, limits = g.constant(np.arange(config.tokens)), g.constant(visible[:, None])
+            masks = [Attention(g, config, self.half).mask(keys, limits)]
         for index in range(config.depth):
             name, skip = f"blocks.{index}", config.context if index == config.depth - 1 else 0
             table = g.Gather(self.linear(condition, f"{name}.modulation"), rows, axis=0)
@@ -137,10 +142,11 @@ class Network:
             attended = g.RotaryAttention(
                 g.Reshape(self.qkv(h, shift, scale, name), [0, config.tokens, 3 * config.width]),
                 *self.tables(slice(None)),
+                *(g.after(m, [skip * config.frame_tokens], 0) if skip else m for m in masks),
                 domain=DOMAIN,
                 heads=config.heads,
                 first_query=skip * config.frame_tokens,
-                context_tokens=config.tokens,
+                context_tokens=int(visible[0]),
                 frame_tokens=config.frame_tokens,
             )
             attended = g.Reshape(
@@ -195,12 +201,17 @@ def cache_names(config: Config, prefix: str = "cache") -> list[str]:
     return [f"{prefix}.{i}.{kind}" for i in range(config.depth) for kind in ("keys", "values")]
 
 
-def build_graph(model: DiT, half: bool, apart: bool = False) -> onnx.ModelProto:
+def build_graph(
+    model: DiT, half: bool, apart: bool = False, whole: bool = False
+) -> onnx.ModelProto:
     """With `half`, the blocks' products and the cache are in fp16. All else stays in fp32.
 
     With `apart`, a causal graph's two passes are not joined: the first ends in outputs `cache.*`,
     and the second starts from inputs `past.*`, whose first axis is `pasts`. Either pass's inputs
     may be empty along their first axis, which leaves it out.
+
+    With `whole`, a causal model gets the graph of a `full` one with a mask in its attention: it has
+    no cache, and takes a context for each row and all F frames.
     """
     config, network = model.config, Network(model, half)
 
@@ -214,7 +225,7 @@ def build_graph(model: DiT, half: bool, apart: bool = False) -> onnx.ModelProto:
         kind = TensorProto.FLOAT16 if half else TensorProto.FLOAT
         return [helper.make_tensor_value_info(name, kind, shape) for name in names]
 
-    causal = config.mask == "causal"
+    causal = config.mask == "causal" and not whole
     future = "frames" if causal else config.future
     inputs = [
         frames("context", "trajectories" if causal else "rows", config.context),

@@ -156,7 +156,7 @@ class Allocation(Fake):
 
 
 class Device:
-    name, capability = "a test GPU", (8, 9)
+    name, capability, is_gpu = "a test GPU", (8, 9), True
 
     def __init__(self, world):
         self.world = world
@@ -200,6 +200,7 @@ def world(request, small, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, world.library, module)
     monkeypatch.setattr(tensorrt, "installed", lambda name: name == world.library)
     monkeypatch.setattr(tensorrt, "open_library", tensorrt.Library)
+    monkeypatch.setattr(tensorrt, "driver_cuda_version", lambda: 13)
     world.write = write
     world.load = lambda **changes: TensorRT(
         _core.EngineFile(bytes(write(**changes))), Device(world)
@@ -235,7 +236,7 @@ def test_the_real_bindings_have_every_member_of_the_stand_in(name):
 def test_the_core_rolls_out_and_the_trial_passes(world, small, small_onnx, monkeypatch, tmp_path):
     world.model = small.model
     path = world.write(arch=tensorrt.arch_of(_core.open_cpu()))
-    engine = Engine(path, "cpu", backend=TensorRT)
+    engine = Engine(path, "cpu", backend=TensorRT, threads=1)
     assert engine.backend.endswith("9.9, Triton attention")
     context = random_context(small.spec, trajectories=3)
     settings = {"frames": 4, "step": 2, "ddim_steps": 2, "batch": 2}
@@ -248,15 +249,14 @@ def test_the_core_rolls_out_and_the_trial_passes(world, small, small_onnx, monke
     monkeypatch.setattr(trial, "WARM_WINDOWS", 1)
     monkeypatch.setattr(trial, "TIMED_WINDOWS", 1)
     small.save(tmp_path / "model.safetensors")
-    match, seconds = trial.try_plan(str(tmp_path / "model.safetensors"), str(path), 5)
-    assert "relative error" in match and seconds > 0 and world.runs[-1][1] == 5
+    match, seconds = trial.try_plan(str(tmp_path / "model.safetensors"), str(path), False, 3)
+    assert "relative error" in match and seconds > 0 and world.runs[-1][1] == 2
 
 
-@pytest.fixture
-def causal(world):
+def make_causal(world, cached):
     """The plan is that of a causal model, with the graph and the profiles of a real build."""
     world.checkpoint = random_checkpoint(**SMALL | {"mask": "causal"})
-    graph = builder.plain_graph(world.checkpoint.model)
+    graph = builder.standard_graph(world.checkpoint.model, cached)
     world.session = trial.open_session(graph)
     world.bounds = builder.profiles(world.checkpoint.spec, builder.cache_of(graph), MAX_ROWS)
     world.shapes = {
@@ -264,6 +264,11 @@ def causal(world):
         for each in (*graph.graph.input, *graph.graph.output)
     }
     return world
+
+
+@pytest.fixture
+def causal(world):
+    return make_causal(world, cached=True)
 
 
 def test_a_causal_plan_encodes_each_context_once_a_window(causal, tmp_path):
@@ -280,6 +285,35 @@ def test_a_causal_plan_encodes_each_context_once_a_window(causal, tmp_path):
     (tmp_path / "dit.onnx").write_bytes(onnx_engine.build(causal.checkpoint))
     plain = Engine(tmp_path / "dit.onnx", backend="onnxruntime", threads=1)
     assert parity.relative_error(frames, plain.rollout(context, **settings).frames) < 2e-3
+
+
+def test_a_plain_causal_plan_takes_the_steps_of_the_other_back_ends(world, tmp_path):
+    make_causal(world, cached=False)
+    engine = Engine(world.write(arch=tensorrt.arch_of(_core.open_cpu())), "cpu", backend=TensorRT)
+    assert engine.spec.causal and engine.backend.endswith("whole windows")
+    (tmp_path / "dit.onnx").write_bytes(onnx_engine.build(world.checkpoint))
+    other = Engine(tmp_path / "dit.onnx", backend="onnxruntime", threads=1)
+    context, settings = random_context(engine.spec, 3), {"frames": 8, "ddim_steps": 2, "batch": 2}
+    settings["tau"] = float(np.quantile(other.rollout(context, **settings).uncertainty, 0.3))
+    whole_steps = other.rollout(context, **settings).step
+    world.passes.clear()
+    ours, theirs = (e.rollout(context, short_windows=True, **settings) for e in (engine, other))
+    assert (theirs.step != whole_steps).any(), "short windows must matter here"
+    np.testing.assert_array_equal(ours.step, theirs.step)
+    assert parity.relative_error(ours.frames, theirs.frames) < 2e-3
+    assert set(world.passes) == {(4, 4, 3), (2, 2, 3)}  # contexts, rows and frames
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_either_causal_plan_passes_its_trial(world, cached, monkeypatch, tmp_path):
+    path = make_causal(world, cached).write(arch=tensorrt.arch_of(_core.open_cpu()))
+    monkeypatch.setattr(trial, "Engine", lambda path, device: Engine(path, "cpu", backend=TensorRT))
+    monkeypatch.setattr(trial, "WARM_WINDOWS", 1)
+    monkeypatch.setattr(trial, "TIMED_WINDOWS", 1)
+    world.checkpoint.save(tmp_path / "model.safetensors")
+    match, _ = trial.try_plan(str(tmp_path / "model.safetensors"), str(path), cached, 2)
+    assert "relative error" in match
+    assert any(frames == 1 for _, rows, frames in world.passes if rows) == cached
 
 
 @pytest.mark.parametrize(
@@ -376,6 +410,16 @@ def test_another_library_version_or_gpu_is_refused_before_loading(world):
         world.load(arch="sm_120")
 
 
+def test_a_gpu_that_the_library_cannot_serve_is_not_told_to_build_with_it(world, monkeypatch):
+    monkeypatch.setattr(Device, "capability", (7, 0))
+    with pytest.raises(EngineError, match=r"or later, not sm_70; export dit\.onnx, [^.]*$"):
+        world.load()
+    monkeypatch.setattr(Device, "capability", (9, 0))
+    remedy = "Build it here" if world.library == FULL else "dit.kernels, or .* full TensorRT"
+    with pytest.raises(EngineError, match=remedy):
+        world.load()
+
+
 def test_tensors_that_differ_from_the_metadata_are_refused(world):
     world.shapes["v"] = (-1, 4, 2, 12, 20)
     with pytest.raises(EngineError, match="the plan's tensors are"):
@@ -385,7 +429,7 @@ def test_tensors_that_differ_from_the_metadata_are_refused(world):
 def test_a_real_plan_is_refused_when_truncated_or_with_no_driver(small, tmp_path):
     source, path = tmp_path / "model.safetensors", tmp_path / "dit.plan"
     small.save(source)
-    builder.write_plan(str(source), str(path), RTX, "sm_80", None, MAX_ROWS)
+    builder.write_plan(str(source), str(path), RTX, "sm_80", None, False, MAX_ROWS)
     whole = _core.EngineFile(bytes(path))
     assert json.loads(whole.metadata)["tensorrt"]["version"] == real.__version__
     path.write_bytes(whole.data[:-1])

@@ -49,25 +49,32 @@ std::string library_version() {
 
 // Only the library and the version that built a plan can load it, on the same kind of GPU.
 void check_origin(const Json& built, const Device& gpu) {
+  const int capability = 10 * gpu.major + gpu.minor;
+  const std::string arch = "sm_" + std::to_string(capability);
+  const char* other_engine =
+      capability >= 80 ? "export dit.kernels" : "export dit.onnx, which runs on the CPU";
+  if (capability < 75) {
+    fail(Fault::engine, "TensorRT needs a GPU of sm_75 or later, and the ", gpu.name, " is ", arch,
+         "; ", other_engine);
+  }
   if (built["library"].string() != "tensorrt") {
     fail(Fault::engine,
          "TensorRT-RTX built it, and the C library runs only plans of full TensorRT; install "
          "that and ",
-         kRebuild, ", or export dit.kernels");
+         kRebuild, ", or ", other_engine);
   }
   if (const std::string& version = built["version"].string(); version != library_version()) {
     fail(Fault::engine, "it needs TensorRT ", version, ", and this is ", library_version(),
          "; install that version, or ", kRebuild);
   }
-  const std::string arch = "sm_" + std::to_string(10 * gpu.major + gpu.minor);
   if (built["arch"].string() != arch) {
     fail(Fault::engine, "it was built for ", built["arch"].string(), ", and the ", gpu.name, " is ",
          arch, "; ", kRebuild);
   }
 }
 
-// A causal plan has a profile for each pass, in which the other pass's tensors are empty. The first
-// writes the cache, and the second reads it.
+// A plan with a cache has a profile for each pass, in which the other pass's tensors are empty. The
+// first writes the cache, and the second reads it. A plain plan has one pass, under either mask.
 enum Pass { kWhole = -1, kEncode, kDenoise };
 constexpr std::string_view kCache = "cache.", kPast = "past.";
 constexpr size_t kAlignment = 256;  // of every tensor's address
@@ -105,12 +112,11 @@ std::vector<Cached> read_tensors(const nvinfer1::ICudaEngine& engine, const Spec
     for (const std::string& each : {held.input, held.output})
       same = same && has_tensor(engine, each.c_str(), held.shape, DataType::kHALF);
   }
-  same = same && spec.causal != cache.empty() &&
-         size_t(engine.getNbIOTensors()) == kGraphTensors + 2 * cache.size();
+  same = same && size_t(engine.getNbIOTensors()) == kGraphTensors + 2 * cache.size();
   // Where F is 1, TensorRT may call a causal plan's frames fixed.
   const auto whole = graph_shapes(spec, -1);
   auto leading = whole;
-  if (spec.causal) leading[1][1] = leading[3][1] = -1;  // x and v
+  if (!cache.empty()) leading[1][1] = leading[3][1] = -1;  // x and v
   for (size_t i = 0; same && i < kGraphTensors; ++i) {
     same = has_tensor(engine, kTensorNames[i], leading[i], DataType::kFLOAT) ||
            has_tensor(engine, kTensorNames[i], whole[i], DataType::kFLOAT);
@@ -221,7 +227,6 @@ class Plan final : public Backend {
     check_origin(*built, gpu);
     name = "TensorRT " + library_version() + ", " + (*built)["attention"].string() + " attention";
     capturable = needs_warm_up = true;
-    causal = file.spec.causal;
 
     // TensorRT keeps the first logger that it is given, and may use it as the process ends.
     static Logger& logger = *new Logger;
@@ -229,6 +234,9 @@ class Plan final : public Backend {
     engine_ = adopt(gpu, runtime_->deserializeCudaEngine(file.data.data(), file.data.size()),
                     "load the plan, which may be damaged or too large for this GPU");
     cache_ = read_tensors(*engine_, file.spec);
+    // Without a cache, the core gives even a causal model whole windows and a context a row.
+    causal = !cache_.empty();
+    if (file.spec.causal && !causal) name += ", whole windows";
     row_bytes = (engine_->getDeviceMemorySizeV2() + file.spec.max_rows - 1) / file.spec.max_rows;
     // A trajectory of a rollout has two rows or more.
     for (const Cached& held : cache_) row_bytes += held.bytes / 2;

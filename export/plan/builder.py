@@ -15,6 +15,7 @@ from runtime.backends.tensorrt import (
     Library,
     Shapes,
     open_library,
+    other_engine,
     profile_shapes,
 )
 from runtime.errors import EngineError
@@ -38,10 +39,11 @@ def row_limit(config: Config, plugin: bool) -> int:
     return min(ELEMENT_LIMIT // (config.tokens * per_token), GRID_LIMIT)
 
 
-def plain_graph(model: DiT) -> onnx.ModelProto:
+def standard_graph(model: DiT, cached: bool) -> onnx.ModelProto:
     """Standard operators alone. TensorRT finds the attention among them and fuses it."""
+    graph = build_graph(model, half=True, apart=True, whole=not cached)
     # TensorRT's parser reads functions too, but their nodes' names then clash with the graph's.
-    return onnx.inliner.inline_local_functions(build_graph(model, half=True, apart=True))
+    return onnx.inliner.inline_local_functions(graph)
 
 
 def cache_of(graph: onnx.ModelProto) -> Shapes:
@@ -75,17 +77,24 @@ def network_name(checkpoint: Checkpoint, max_rows: int, built: dict[str, Any]) -
     if len(name) > NAME_LIMIT:
         raise EngineError(
             f"this model's metadata takes {len(name)} bytes, and a plan holds {NAME_LIMIT}. "
-            "Shorten its channel names, or export dit.kernels"
+            f"Shorten its channel names, or {other_engine(built.get('arch'))}"
         )
     return name
 
 
 def write_plan(
-    source: str, target: str, name: str, arch: str | None, plugin_arch: str | None, max_rows: int
+    source: str,
+    target: str,
+    name: str,
+    arch: str | None,
+    plugin_arch: str | None,
+    cached: bool,
+    max_rows: int,
 ) -> None:
     """Build the checkpoint `source` into `target` with the library `name`.
 
     The attention is our plugin compiled for `plugin_arch`, or TensorRT's own if that is None.
+    With `cached`, a causal model's context and future are two passes, each with its own profile.
     """
     library, checkpoint = open_library(name), Checkpoint.load(Path(source))
     trt, check = library.trt, library.check
@@ -101,7 +110,7 @@ def write_plan(
 
         graph = plugin.plugin_graph(checkpoint.model, plugin_arch)
     else:
-        graph = plain_graph(checkpoint.model)
+        graph = standard_graph(checkpoint.model, cached)
 
     builder = library.create("Builder")
     config = check(builder.create_builder_config(), "create a configuration")
@@ -132,13 +141,8 @@ def _configure_rtx(library: Library, config: Any, arch: str | None) -> None:
     config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
     if arch is None:
         return
-    known = trt.ComputeCapability.__members__
-    targets = {f"sm_{key[2:]}": value for key, value in known.items() if key.startswith("SM")}
-    targets.pop("sm_75", None)  # it has no fp32 products there, and the graph needs some
-    if arch not in targets:
-        raise EngineError(
-            f"TensorRT-RTX builds this engine for {', '.join(targets)}, and not for {arch}. "
-            "On other GPUs use full TensorRT (pip install '.[tensorrt]'), or export dit.kernels"
-        )
+    target = library.check(
+        trt.ComputeCapability.__members__.get(f"SM{arch.removeprefix('sm_')}"), f"target {arch}"
+    )
     config.num_compute_capabilities = 1
-    library.check(config.set_compute_capability(targets[arch], 0), f"target {arch}")
+    library.check(config.set_compute_capability(target, 0), f"target {arch}")

@@ -1,6 +1,7 @@
 """Which plans to build on this machine, and which one to keep."""
 
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,14 +9,38 @@ from export.plan import isolated
 from export.plan.builder import TUNED_ROWS, row_limit, write_plan
 from export.plan.trial import check_graph, try_plan
 from runtime import _core
-from runtime.backends.tensorrt import FULL, INSTALL, RTX, arch_of, installed
+from runtime.backends import tensorrt
+from runtime.backends.tensorrt import FULL, INSTALL, RTX, RTX_ARCHS, installed, other_engine
 from runtime.errors import DeviceError, EngineError, InputError
 from training.checkpoint import Checkpoint
 
-BUILD_SECONDS, TRIAL_SECONDS = 3600, 900  # after which a child is taken to hang
+# A build or a trial is taken to hang after so many seconds. The plain plan goes first, and the
+# others get `PATIENCE` times what it took, within these bounds.
+PLAIN_SECONDS = 900
+PATIENCE, LEAST_SECONDS, MOST_SECONDS = 4, 120, 600
 FEWEST_ROWS = 2  # the samples of one trajectory
-# TensorRT-RTX's plans suit these GPUs unless told otherwise.
-RTX_DEFAULT_ARCHS = ("sm_80", "sm_86", "sm_89", "sm_120", "sm_121")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to make a plan of a model."""
+
+    cached: bool = False  # whether a causal model's context has a pass and a profile of its own
+    plugin_arch: str | None = None  # of our attention's PTX, or None for TensorRT's own attention
+
+    @property
+    def name(self) -> str:
+        return self.plugin_arch or ("cached" if self.cached else "plain")
+
+    @property
+    def title(self) -> str:
+        if self.plugin_arch:
+            return f"the Triton attention plugin ({self.plugin_arch} PTX)"
+        return "TensorRT's own attention and a cached context" if self.cached else "the plain plan"
+
+
+# Standard operators, one profile and no empty tensor: it asks the least of TensorRT.
+PLAIN = Candidate()
 
 
 @dataclass(frozen=True)
@@ -44,47 +69,50 @@ class Job:
     arch: str | None
     max_rows: int
 
+    def candidates(self) -> list[Candidate]:
+        """Each asks more of TensorRT than those before it. TensorRT-RTX has no plugins."""
+        causal = self.checkpoint.model.config.mask == "causal"
+        plugins = plugin_archs(self.arch) if self.library == FULL else ()
+        own = [PLAIN, Candidate(cached=True)] if causal else [PLAIN]
+        return own + [Candidate(causal, arch) for arch in plugins]
+
     def rows(self, plugin: bool) -> int:
         return min(self.max_rows, row_limit(self.checkpoint.model.config, plugin))
 
-    def build(self, plugin_arch: str | None) -> Plan:
-        rows = self.rows(plugin=plugin_arch is not None)
+    def build(self, candidate: Candidate, seconds: float) -> Plan:
+        rows = self.rows(plugin=candidate.plugin_arch is not None)
         if rows < FEWEST_ROWS:
             raise EngineError(
                 f"at {FEWEST_ROWS} rows this model has a tensor of 2^31 elements, which is too "
-                "many for TensorRT; export dit.kernels"
+                f"many for TensorRT; {other_engine(self.arch)}"
             )
-        path = self.source.with_name(f"{plugin_arch or 'built-in'}.plan")
-        arguments = (str(self.source), str(path), self.library, self.arch, plugin_arch, rows)
-        isolated.call("TensorRT's builder", BUILD_SECONDS, write_plan, *arguments)
+        path = self.source.with_name(f"{candidate.name}.plan")
+        arguments = (str(self.source), str(path), self.library, self.arch)
+        form = (candidate.plugin_arch, candidate.cached, rows)
+        isolated.call("TensorRT's builder", seconds, write_plan, *arguments, *form)
         return Plan(path, rows)
 
-    def build_and_try(self, plugin_arch: str | None) -> Passed:
-        plan = self.build(plugin_arch)
+    def build_and_try(self, candidate: Candidate, seconds: float) -> Passed:
+        """The build has `seconds`, and so has the trial."""
+        plan = self.build(candidate, seconds)
         limits = (TUNED_ROWS, self.rows(plugin=True), self.rows(plugin=False))
         rows = min(limit for limit in limits if limit >= FEWEST_ROWS)  # the same for every plan
-        arguments = (str(self.source), str(plan.path), rows)
-        parity, seconds = isolated.call("the plan's trial", TRIAL_SECONDS, try_plan, *arguments)
-        return Passed(plan, parity, rows, seconds)
+        trajectories = rows // FEWEST_ROWS
+        arguments = (str(self.source), str(plan.path), candidate.cached, trajectories)
+        parity, window = isolated.call("the plan's trial", seconds, try_plan, *arguments)
+        return Passed(plan, parity, FEWEST_ROWS * trajectories, window)
 
 
 def build(checkpoint: Checkpoint, arch: str | None, max_rows: int = 256) -> tuple[bytes, str]:
     """Return a plan for 1 to `max_rows` rows, and a note of what it holds and what was checked."""
     if max_rows < FEWEST_ROWS:
         raise InputError(f"a plan needs room for {FEWEST_ROWS} rows or more, not {max_rows}")
-    library = next((name for name in (FULL, RTX) if installed(name)), None)
-    if library is None:
-        raise EngineError(
-            f"dit.plan needs TensorRT: {INSTALL[FULL]}, or to build with no GPU, {INSTALL[RTX]}"
-        )
     gpu = gpu_arch()
-    if library == FULL:
-        arch = _full_target(arch, gpu)
-
+    library, arch = choose_library(arch, gpu)
     with tempfile.TemporaryDirectory() as folder:
         job = Job(checkpoint, Path(folder, "model.safetensors"), library, arch, max_rows)
         checkpoint.save(job.source)
-        plan, note = _compete(job) if library == FULL else _build_rtx(job, gpu)
+        plan, note = _compete(job, gpu) if library == FULL else _build_rtx(job, gpu)
         if plan.max_rows < max_rows:
             note += f" It takes {plan.max_rows} rows at most, to keep tensors under 2^31 elements."
         return plan.path.read_bytes(), note
@@ -93,67 +121,95 @@ def build(checkpoint: Checkpoint, arch: str | None, max_rows: int = 256) -> tupl
 def gpu_arch() -> str | None:
     """That of cuda:0, where TensorRT builds."""
     try:
-        return arch_of(_core.open_gpu(0))
+        return tensorrt.arch_of(_core.open_gpu(0))
     except DeviceError:
         return None
 
 
 def plugin_archs(gpu: str | None) -> tuple[str, ...]:
-    """The PTX targets to try, until one works. A driver compiles sm_80 PTX for any later GPU."""
-    return {"sm_75": (), "sm_90": ("sm_90", "sm_80")}.get(gpu or "", ("sm_80",))
+    """The PTX targets to try, until one works.
+
+    A driver compiles sm_80 PTX for any later GPU. Hopper's own instructions exist on no other.
+    """
+    if gpu is None or not tensorrt.is_at_least(gpu, tensorrt.OLDEST_FOR_KERNELS):
+        return ()
+    return ("sm_90", "sm_80") if gpu == "sm_90" else ("sm_80",)
 
 
-def _full_target(arch: str | None, gpu: str | None) -> str:
-    if gpu is None:
+def choose_library(arch: str | None, gpu: str | None) -> tuple[str, str | None]:
+    """The library that builds here, and the target to give it. `arch` is the one asked for."""
+    target = arch or gpu
+    if target:
+        tensorrt.check_arch(FULL, target)
+    library = next((name for name in (FULL, RTX) if installed(name)), None)
+    or_rtx = ""
+    if target in (None, *RTX_ARCHS):
+        or_rtx = f" TensorRT-RTX can take its place, and builds with no GPU: {INSTALL[RTX]}"
+    if library is None:
+        raise EngineError(f"dit.plan needs TensorRT: {INSTALL[FULL]}.{or_rtx}")
+    if library == RTX and arch:
+        tensorrt.check_arch(RTX, arch)
+    if library == FULL and gpu is None:
         raise DeviceError(
             "TensorRT builds on the GPU that will run the plan, and there is none here. Build on "
-            f"that machine, or export dit.kernels, or replace TensorRT: {INSTALL[RTX]}"
+            f"that machine, or {other_engine(arch)}.{or_rtx}"
         )
-    if arch not in (None, gpu):
+    if library == FULL and target != gpu:
         raise EngineError(
             f"TensorRT builds only for the GPU at hand, and cuda:0 is {gpu}, not {arch}. "
             "Leave out --arch, or choose another GPU with CUDA_VISIBLE_DEVICES"
         )
-    return gpu
+    return library, gpu if library == FULL else arch
 
 
-def _compete(job: Job) -> tuple[Plan, str]:
+def _compete(job: Job, gpu: str | None) -> tuple[Plan, str]:
     """Keep the fastest plan that passes."""
-    passed: dict[str, Passed] = {}
+    tensorrt.check_driver(job.library)
+    passed: dict[Candidate, Passed] = {}
     failures: list[str] = []
-    for attempts in (plugin_archs(job.arch), (None,)):
-        for plugin_arch in attempts:
-            title = "TensorRT's own attention"
-            if plugin_arch:
-                title = f"the Triton attention plugin ({plugin_arch} PTX)"
-            try:
-                passed[title] = job.build_and_try(plugin_arch)
+    seconds: float = PLAIN_SECONDS
+    candidates = job.candidates()
+    for candidate in candidates:
+        if candidate.plugin_arch and any(other.plugin_arch for other in passed):
+            break
+        began = time.monotonic()
+        try:
+            passed[candidate] = job.build_and_try(candidate, seconds)
+        except EngineError as error:
+            failures.append(f"With {candidate.title}: {str(error).rstrip('.')}.")
+            # The rest share what this one asked of TensorRT, and would keep the user waiting too.
+            if isinstance(error, isolated.TimedOut) and candidate not in (PLAIN, candidates[-1]):
+                failures.append("The remaining kinds of plan were not tried.")
                 break
-            except EngineError as error:
-                failures.append(f"With {title}: {str(error).rstrip('.')}.")
+        if candidate == PLAIN:
+            took = time.monotonic() - began if passed else MOST_SECONDS
+            seconds = min(max(PATIENCE * took, LEAST_SECONDS), MOST_SECONDS)
     if not passed:
-        raise EngineError(" ".join(["no plan worked; export dit.kernels instead.", *failures]))
+        raise EngineError(" ".join([f"no plan worked; {other_engine(gpu)}.", *failures]))
 
-    (title, best), *slower = sorted(passed.items(), key=lambda item: item[1].seconds)
-    reason = "the only one that passed"
-    for other, result in slower:
-        reason = f"against {1e3 * result.seconds:.2f} ms with {other}"
+    (kept, best), *slower = sorted(passed.items(), key=lambda item: item[1].seconds)
+    others = [f"{1e3 * result.seconds:.2f} ms with {other.title}" for other, result in slower]
+    reason = f"against {' and '.join(others)}" if others else "the only one that passed"
     note = (
-        f"Kept {title}: {1e3 * best.seconds:.2f} ms for a window of {best.rows} rows, {reason}. "
-        f"On this GPU ({job.arch}) it has a {best.parity}."
+        f"Kept {kept.title}: {1e3 * best.seconds:.2f} ms for a window of {best.rows} rows, "
+        f"{reason}. On this GPU ({gpu}) it has a {best.parity}."
     )
     return best.plan, " ".join([note, *failures])
 
 
 def _build_rtx(job: Job, gpu: str | None) -> tuple[Plan, str]:
-    archs = (job.arch,) if job.arch else RTX_DEFAULT_ARCHS
-    note = f"Built for {', '.join(archs)} with TensorRT-RTX's own attention, as it has no plugins."
+    archs = (job.arch,) if job.arch else RTX_ARCHS
+    built = f"Built for {', '.join(archs)} with TensorRT-RTX."
     if gpu in archs:
-        passed = job.build_and_try(None)
-        return passed.plan, f"{note} On this GPU ({gpu}) it has a {passed.parity}."
-    plan = job.build(None)
+        plan, note = _compete(job, gpu)
+        return plan, f"{built} {note}"
+    # With no GPU to try them on, the others cannot be shown to work.
+    plan = job.build(PLAIN, PLAIN_SECONDS)
     why = f"this GPU is {gpu}" if gpu else "there is no GPU here"
-    return plan, (
-        f"{note} The plan has not been run, since {why}; "
+    note = (
+        f"{built} It is the plain plan, and has not been run, since {why}; "
         f"its ONNX graph, run on the CPU, has a {check_graph(job.checkpoint.model)}."
     )
+    if gpu and not job.arch:
+        note += f" For this GPU, {other_engine(gpu)}, or use full TensorRT: {INSTALL[FULL]}."
+    return plan, note

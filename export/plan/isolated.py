@@ -14,39 +14,56 @@ from typing import Any
 from runtime.errors import EngineError, RolloutError
 
 
+class TimedOut(EngineError):
+    """A child was killed at its time limit."""
+
+
+class Crashed(EngineError):
+    """A child ended without an answer. `output` is all that it printed."""
+
+    def __init__(self, message: str, output: str) -> None:
+        super().__init__(message)
+        self.output = output
+
+
+def environment() -> dict[str, str]:
+    """With this and Python's -P, a child finds its modules where this process does."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+
+
 def call(what: str, seconds: float, function: Callable[..., Any], *arguments: Any) -> Any:
     """Return `function(*arguments)`. The arguments and the result travel as JSON."""
     request = json.dumps([function.__module__, function.__name__, arguments])
-    # The child finds its modules where this process does, and nowhere else (-P).
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     with tempfile.TemporaryDirectory() as folder:
         reply = Path(folder, "reply.json")
         try:
             child = subprocess.run(
                 [sys.executable, "-P", __file__, request, reply],
-                env=environment,
+                env=environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
+                text=True,
+                errors="replace",
                 timeout=seconds,
             )
         except subprocess.TimeoutExpired:
-            raise EngineError(f"{what} did not finish in {seconds:g} s") from None
+            raise TimedOut(f"{what} did not finish in {round(seconds, 1):g} s") from None
         if child.returncode or not reply.exists():
-            raise EngineError(f"{what} crashed ({_ending(child)})")
+            cause = ending(child.returncode, child.stdout)
+            raise Crashed(f"{what} crashed ({cause})", child.stdout)
         answer = json.loads(reply.read_text())
     if "error" in answer:
         raise EngineError(answer["error"])
     return answer["result"]
 
 
-def _ending(child: subprocess.CompletedProcess[bytes]) -> str:
+def ending(status: int, output: str) -> str:
     """How a child ended, with the last line that it printed."""
-    status = child.returncode
     cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
     if status == -9:
         cause = f"{cause}, perhaps for want of memory"
-    lines = child.stdout.decode(errors="replace").strip().splitlines()
+    lines = output.strip().splitlines()
     return f"{cause}; its last output: {lines[-1].strip()[:300]}" if lines else f"{cause}"
 
 

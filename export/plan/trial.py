@@ -1,5 +1,6 @@
 """Checking and timing a plan, as far as this machine can."""
 
+import functools
 import statistics
 import time
 from itertools import pairwise
@@ -10,28 +11,29 @@ import numpy as np
 import onnx
 
 from export import parity
-from export.plan.builder import cache_of, plain_graph
+from export.plan.builder import standard_graph
 from runtime import Engine
 from runtime.backends import default_threads
-from runtime.backends.tensorrt import CACHE, PAST
 from training.checkpoint import Checkpoint
 from training.model import DiT
 
 WARM_WINDOWS, TIMED_WINDOWS = 5, 20
 
 
-def try_plan(source: str, plan: str, rows: int) -> tuple[str, float]:
-    """Run in a child process. Return the plan's parity, and its seconds for a window of `rows`."""
+def try_plan(source: str, plan: str, cached: bool, trajectories: int) -> tuple[str, float]:
+    """Run in a child process. Return the plan's parity, and its seconds for a window."""
     checkpoint, engine = Checkpoint.load(Path(source)), Engine(plan, device="cuda:0")
-    match = _check(checkpoint.model, engine.denoise, min(2, rows // 2))
+    denoise = functools.partial(in_parts, engine.denoise) if cached else engine.denoise
+    match = parity.check(checkpoint.model, denoise, half=True, rows=min(2, trajectories))
     spec = checkpoint.spec
-    noise = np.random.default_rng(0).standard_normal((spec.context, *spec.frame_shape), np.float32)
+    shape = (trajectories, spec.context, *spec.frame_shape)
+    noise = np.random.default_rng(0).standard_normal(shape, np.float32)
     mean, std = (np.array(values, np.float32)[:, None, None] for values in (spec.mean, spec.std))
     context = mean + std * noise
     ends = []
     for _ in range(WARM_WINDOWS + TIMED_WINDOWS):
         # Each window starts afresh: a free rollout from noise could diverge with a sound plan.
-        list(engine.windows(context, spec.future, step=spec.future, samples=rows))
+        engine.rollout(context, spec.future, step=spec.future, samples=2)
         ends.append(time.perf_counter())
     return str(match), statistics.median(b - a for a, b in pairwise(ends[WARM_WINDOWS - 1 :]))
 
@@ -50,32 +52,20 @@ def open_session(graph: onnx.ModelProto) -> Any:
 
 
 def check_graph(model: DiT) -> parity.Parity:
-    """Check the graph that TensorRT is given, on the CPU. It says nothing of TensorRT's kernels."""
-    graph = plain_graph(model)
-    session = open_session(graph)
-    empty = {name: np.empty((0, *shape), np.float16) for name, shape in cache_of(graph).items()}
-
-    def run(outputs: list[str], cache: dict[str, np.ndarray], **feed: np.ndarray) -> Any:
-        return session.run(outputs, feed | {PAST + name: cache[name] for name in cache})
+    """Check the plain plan's graph on the CPU. That says nothing of TensorRT's kernels."""
+    session = open_session(standard_graph(model, cached=False))
 
     def denoise(context: np.ndarray, x: np.ndarray, level: float) -> np.ndarray:
-        levels, cache = np.array([level], np.float32), {}
-        if empty:
-            names = [CACHE + name for name in empty]
-            made = run(names, empty, context=context, x=x[:0, :1], level=levels)
-            cache, context = dict(zip(empty, made, strict=True)), context[:0]
-        return run(["v"], cache, context=context, x=x, level=levels)[0]
+        feed = {"context": context, "x": x, "level": np.array([level], np.float32)}
+        return session.run(["v"], feed)[0]
 
-    return _check(model, denoise, 2)
+    return parity.check(model, denoise, half=True)
 
 
-def _check(model: DiT, denoise: parity.Denoise, trajectories: int) -> parity.Parity:
-    """A causal model's v is put together from two samples' rows, and from two lengths of x."""
-
-    def in_parts(context: np.ndarray, x: np.ndarray, level: float) -> np.ndarray:
-        pairs = x.repeat(2, axis=0)
-        first = denoise(context, pairs[:, :1], level)[::2]
-        return np.concatenate([first, denoise(context, pairs, level)[1::2, 1:]], axis=1)
-
-    causal = model.config.mask == "causal"
-    return parity.check(model, in_parts if causal else denoise, half=True, rows=trajectories)
+def in_parts(
+    denoise: parity.Denoise, context: np.ndarray, x: np.ndarray, level: float
+) -> np.ndarray:
+    """A causal model's v, put together from two samples' rows and from two lengths of x."""
+    pairs = x.repeat(2, axis=0)
+    first = denoise(context, pairs[:, :1], level)[::2]
+    return np.concatenate([first, denoise(context, pairs, level)[1::2, 1:]], axis=1)

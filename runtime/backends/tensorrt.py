@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import importlib.metadata
 import importlib.util
 import json
 import logging
@@ -23,10 +25,17 @@ T = TypeVar("T")
 # The two libraries, by the names of their modules. Neither loads the other's plans.
 FULL, RTX = "tensorrt", "tensorrt_rtx"
 TITLES = {FULL: "TensorRT", RTX: "TensorRT-RTX"}
-INSTALL = {FULL: "pip install '.[tensorrt]'", RTX: "pip install tensorrt-rtx"}
+INSTALL = {
+    FULL: "pip install '.[tensorrt]' (with a CUDA 12 driver, pip install 'tensorrt-cu12>=11')",
+    RTX: "pip install tensorrt-rtx (with a CUDA 12 driver, tensorrt-rtx-cu12)",
+}
+# TensorRT-RTX also knows sm_75, but has no fp32 products there, and the graph needs some.
+RTX_ARCHS = ("sm_80", "sm_86", "sm_89", "sm_120", "sm_121")
+# The oldest compute capabilities that full TensorRT and our Triton kernels support.
+OLDEST_FOR_TENSORRT, OLDEST_FOR_KERNELS = 75, 80
 REBUILD = "Build it here with: python -m export MODEL --output dit.plan"
 
-# A causal plan has a profile for each pass. The first writes the cache, and the second reads it.
+# A plan with a cache has a profile for each pass. The first writes it, and the second reads it.
 ENCODE, DENOISE = 0, 1
 CACHE, PAST = "cache.", "past."
 ALIGNMENT = 256  # of every tensor's address
@@ -91,10 +100,57 @@ def arch_of(device: _core.Device) -> str:
     return f"sm_{major}{minor}"
 
 
+def is_at_least(arch: str, capability: int) -> bool:
+    number = arch.removeprefix("sm_")
+    return number.isdecimal() and int(number) >= capability
+
+
+def other_engine(arch: str | None) -> str:
+    """What to do on a GPU that can have no plan. None is any GPU of `RTX_ARCHS`."""
+    if arch is None or is_at_least(arch, OLDEST_FOR_KERNELS):
+        return "export dit.kernels"
+    return "export dit.onnx, which runs on the CPU"
+
+
+def check_arch(name: str, arch: str) -> None:
+    """Refuse a GPU that the library cannot serve, and name only what does work there."""
+    if not is_at_least(arch, OLDEST_FOR_TENSORRT):
+        raise EngineError(
+            f"dit.plan needs a GPU of sm_{OLDEST_FOR_TENSORRT} or later, not {arch}; "
+            f"{other_engine(arch)}"
+        )
+    if name == RTX and arch not in RTX_ARCHS:
+        raise EngineError(
+            f"TensorRT-RTX makes this engine for {', '.join(RTX_ARCHS)}, and not for {arch}. "
+            f"For that GPU {other_engine(arch)}, or build dit.plan on it with full TensorRT: "
+            f"{INSTALL[FULL]}"
+        )
+
+
+def driver_cuda_version() -> int:
+    """The major version. Call it only where a GPU has been opened."""
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000
+
+
+def check_driver(name: str) -> None:
+    """The library's default build is for CUDA 13, and may crash on an older driver."""
+    package = name.replace("_", "-")
+    for_13 = next(iter(importlib.metadata.distributions(name=f"{package}-cu13")), None)
+    if for_13 and driver_cuda_version() < 13:
+        parts = " ".join(f"{package}-cu13{part}" for part in ("", "-libs", "-bindings"))
+        raise EngineError(
+            f"this {TITLES[name]} is built for CUDA 13, and the driver supports CUDA "
+            f"{driver_cuda_version()}. Run: pip uninstall -y {package} {parts} && "
+            f"pip install --force-reinstall {package}-cu12=={for_13.version}"
+        )
+
+
 def profile_shapes(
     spec: Spec, cache: Shapes, profile: int | None, trajectories: int, rows: int, frames: int
 ) -> Shapes:
-    """The inputs of a causal plan's pass, or with None of another plan."""
+    """The inputs of one pass of a plan with a cache, or with None of a plain plan."""
     if profile is None:
         return graph.input_shapes(spec, rows)
     shapes = graph.input_shapes(spec, rows, frames, trajectories)
@@ -120,7 +176,9 @@ class TensorRT:
         except (KeyError, TypeError, ValueError) as error:
             raise EngineError(f"the plan does not say what built it. {REBUILD}") from error
         self.device, self.spec = device, Spec.from_dict(stored)
-        self.causal = self.spec.causal
+        if device.is_gpu:
+            check_arch(name, arch_of(device))
+            check_driver(name)
         self.library = library = _library_for(name, version)
         if name == RTX:
             _check_length(file.data)
@@ -142,6 +200,10 @@ class TensorRT:
             allocation = library.trt.ExecutionContextAllocationStrategy.USER_MANAGED
             self._owned["options"] = self._configure_rtx(allocation) if name == RTX else allocation
             self.scratch_limit: int = self._owned["engine"].device_memory_size_v2  # bytes
+        # Without a cache, the core gives even a causal model whole windows and a context a row.
+        self.causal = bool(self.cache)
+        if self.spec.causal and not self.causal:
+            self.name += ", whole windows"
         # Each trajectory has two rows or more, and a cached value two bytes.
         self.row_bytes = -(-self.scratch_limit // max_rows) + sum(
             map(math.prod, self.cache.values())
@@ -176,14 +238,14 @@ class TensorRT:
         cache = {
             name.removeprefix(PAST): shape[1:]
             for name, shape in found.items()
-            if self.causal and name.startswith(PAST) and min(shape[1:], default=0) > 0
+            if self.spec.causal and name.startswith(PAST) and min(shape[1:], default=0) > 0
         }
         held = {role + name: (-1, *cache[name]) for name in cache for role in (CACHE, PAST)}
         # Where F is 1, TensorRT may call a causal plan's frames fixed.
-        lengths = (-1, self.spec.future) if self.causal else (self.spec.future,)
+        lengths = (-1, self.spec.future) if cache else (self.spec.future,)
         allowed = [graph.shapes(self.spec, -1, frames) | held for frames in lengths]
         typed = all(types[name] == (trt.float16 if name in held else trt.float32) for name in names)
-        if found not in allowed or not typed or self.causal != bool(cache):
+        if found not in allowed or not typed:
             raise EngineError(f"the plan's tensors are not those of its metadata. {REBUILD}")
         return cache
 
@@ -271,7 +333,11 @@ class Denoiser:
 
 def _library_for(name: str, version: str) -> Library:
     """The library that built a plan, since no other can load it."""
-    remedy = f"{REBUILD}, or run: pip install {name.replace('_', '-')}=={version}"
+    package = name.replace("_", "-")
+    remedy = (
+        f"{REBUILD}, or run: pip install {package}=={version} "
+        f"(with a CUDA 12 driver, {package}-cu12=={version})"
+    )
     if not installed(name):
         raise EngineError(f"the plan needs {TITLES[name]} {version}, which is missing. {remedy}")
     library = open_library(name)

@@ -1,0 +1,105 @@
+"""Memory stays flat, on the GPU and on the host, as batch sizes and engines come and go.
+
+Each new batch size makes new buffers, graphs and TensorRT execution contexts. TensorRT is known to
+leak a module when an ahead-of-time plugin meets a new shape (NVIDIA/TensorRT#4849).
+test_memory_stand_ins.py shows on the stand-ins that these checks find a leak.
+"""
+
+import gc
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from export import kernels
+from export.kernels.compiler import archs_for
+from export.plan import choice
+from runtime import Engine, _core
+from runtime.backends.tensorrt import FULL, RTX, RTX_ARCHS, installed
+from tests.conftest import FAKE
+from tests.models import SMALL, random_checkpoint, random_context
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(bool(FAKE), reason="needs a real GPU")]
+
+PERIODS = 3
+TOLERANCE = 2**20  # bytes in a period. A GPU's free memory moves in steps of twice that
+TRAJECTORIES = 3
+
+
+def host_bytes():
+    """Resident memory that the process may touch, which leaves out the stand-in's device memory."""
+    pattern = r"^\w+-\w+ r.*?^Rss: +(\d+) kB"
+    sizes = re.findall(pattern, Path("/proc/self/smaps").read_text(), re.MULTILINE | re.DOTALL)
+    return 1024 * sum(map(int, sizes))
+
+
+def in_use():
+    gc.collect()
+    with _core.open_gpu(0) as gpu:
+        return -gpu.free_memory(), host_bytes()
+
+
+def assert_flat(work, rounds):
+    """A leak shows in every period. A pool that grows once, or another process, does not."""
+    readings = []
+    for _ in range(1 + PERIODS):  # the first fills the caches
+        for _ in range(rounds):
+            work()
+        readings.append(in_use())
+    for place, growth in zip(("device", "host"), np.diff(readings, axis=0).T, strict=True):
+        assert growth.min() < TOLERANCE, f"{place} memory grew by {growth.tolist()} bytes"
+
+
+def change_batch_sizes(engine):
+    """The last batch of each is smaller, and so is the last window."""
+    start = random_context(engine.spec, TRAJECTORIES)
+    for batch in range(1, TRAJECTORIES + 1):
+        engine.rollout(start, frames=3, step=min(batch, 2), ddim_steps=1, batch=batch)
+
+
+def check_batch_sizes(path, rounds=40):
+    engine = Engine(path)
+    assert_flat(lambda: change_batch_sizes(engine), rounds)
+
+
+def check_engines(path, rounds=10):
+    assert_flat(lambda: change_batch_sizes(Engine(path)), rounds)
+
+
+def build_plan(checkpoint, kind, folder):
+    """That very kind of plan, where the exporter would keep only the fastest."""
+    gpu = choice.gpu_arch()
+    if not installed(FULL) and not (installed(RTX) and gpu in RTX_ARCHS):
+        pytest.skip("needs a TensorRT that supports this GPU")
+    job = choice.Job(checkpoint, folder / "model.safetensors", *choice.choose_library(gpu, gpu), 16)
+    checkpoint.save(job.source)
+    candidates = {"plugin" if each.plugin_arch else each.name: each for each in job.candidates()}
+    if kind not in candidates:
+        pytest.skip(f"there is no {kind} plan for this mask, library and GPU")
+    return job.build(candidates[kind], choice.PLAIN_SECONDS).path
+
+
+@pytest.fixture(scope="module", params=["full", "causal"])
+def checkpoint(request):
+    return random_checkpoint(**SMALL, mask=request.param)
+
+
+@pytest.fixture(scope="module", params=["kernels", "plain", "cached", "plugin"])
+def path(request, checkpoint, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("engine")
+    if request.param != "kernels":
+        return build_plan(checkpoint, request.param, folder)
+    archs = archs_for(*_core.open_gpu(0).capability)
+    if not archs:
+        pytest.skip("dit.kernels does not run on this GPU")
+    (folder / "dit.kernels").write_bytes(kernels.build(checkpoint, archs[-1:]))
+    return folder / "dit.kernels"
+
+
+def test_memory_stays_flat_as_batch_sizes_come_and_go(path):
+    check_batch_sizes(path)
+
+
+def test_memory_stays_flat_as_engines_come_and_go(path):
+    check_engines(path)
