@@ -9,15 +9,18 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
 from benchmarks import memory
 from benchmarks.contenders import CONTENDERS, Contender
 from benchmarks.job import Job, Json
+from export.plan import isolated
 
 # Rivals allocate as they go. By default glibc hands large blocks back, and faults them in anew.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+MORE_TIME = "raise --timeout"
 
 
 class Process:
@@ -26,10 +29,10 @@ class Process:
     def __init__(self, command: list[str], job: Job, timeout: float) -> None:
         self.job, self.timeout, self.timed_out = job, timeout, False
         self.found: Json = {}
+        self.began = time.monotonic()
         self.log = Path(job.folder, f"{job.contender.replace('/', '-')}-{job.trajectories}.log")
         cache = Path(job.folder).parent / "cache"  # so that no run profits from an earlier one
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        environment = isolated.environment() | {
             "OMP_NUM_THREADS": str(job.threads),
             "OPENBLAS_NUM_THREADS": "1",
             "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
@@ -47,7 +50,7 @@ class Process:
                 stderr=log,
                 text=True,
                 errors="replace",
-                start_new_session=True,
+                process_group=0,
             )
 
     def wait_until_ready(self) -> None:
@@ -67,12 +70,12 @@ class Process:
     def measure(self) -> None:
         raise NotImplementedError
 
-    def read(self, everything: bool = False) -> str:
+    def read(self, seconds: float, everything: bool = False) -> str:
         def give_up() -> None:
             self.timed_out = True
             self.kill()
 
-        timer = threading.Timer(self.timeout, give_up)
+        timer = threading.Timer(seconds, give_up)
         timer.start()
         try:
             text = self.child.stdout.read() if everything else self.child.stdout.readline()
@@ -85,12 +88,10 @@ class Process:
     def ending(self) -> str:
         status = self.child.returncode
         if self.timed_out:
-            return f"stopped after {self.timeout:g} s; raise --timeout"
+            return f"stopped after {self.timeout:g} s; {MORE_TIME}"
         if status == -signal.SIGKILL:
             return "killed, perhaps for want of memory"
-        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        lines = self.log.read_text(errors="replace").strip().splitlines()
-        return f"{cause}: {lines[-1][:300]}" if lines else f"{cause}"
+        return isolated.ending(status, self.log.read_text(errors="replace"))
 
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -112,15 +113,16 @@ class Worker(Process):
     def wait_until_ready(self) -> None:
         if not self.ready:
             self.ready = True
-            self.receive()
+            # Its start-up has been running while we waited for others. A second reads its answer.
+            self.receive(max(self.began + self.timeout - time.monotonic(), 1))
 
     def measure(self) -> None:
         with contextlib.suppress(BrokenPipeError):
             print("go", file=self.child.stdin, flush=True)
-        self.receive()
+        self.receive(self.timeout)
 
-    def receive(self) -> None:
-        line = self.read()
+    def receive(self, seconds: float) -> None:
+        line = self.read(seconds)
         self.found |= json.loads(line) if line else {"failure": self.ending()}
 
 
@@ -142,7 +144,7 @@ class External(Process):
         super().__init__(words, job, timeout)
 
     def measure(self) -> None:
-        text = self.read(everything=True)
+        text = self.read(self.timeout, everything=True)
         try:
             times = [float(word) for word in text.split()]
         except ValueError:

@@ -4,6 +4,7 @@ import dataclasses
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -55,7 +56,10 @@ class Race:
         self.unbuilt: dict[Path, str] = {}  # why a file is missing
         self.skipped: list[str] = []
 
-    def run(self, subjects: list[Subject]) -> Json:
+    def run(
+        self, subjects: list[Subject], progress: Callable[[Json], object] = lambda report: None
+    ) -> Json:
+        """`progress` is given the report so far, whenever that has grown."""
         settings = self.settings
         torch.set_num_threads(settings.threads)
         for precision in ("fp32", "bf16") if settings.device == "cpu" else ("fp32", "tf32", "fp16"):
@@ -67,6 +71,14 @@ class Race:
             each.write_inputs(self.folder / each.name, most, settings.device)
         torch.cuda.empty_cache()
 
+        rows: list[Json] = []
+        studies: list[Json] = []
+        report = {
+            "matrix_tflops": {precision: rate / 1e12 for precision, rate in self.rates.items()},
+            "rows": rows,
+            "studies": studies,
+            "skipped": self.skipped,
+        }
         pairs = [(case, contender) for case in cases for contender in self.contenders]
         with ExitStack() as stack:
 
@@ -84,7 +96,6 @@ class Race:
             for started in early.values():
                 started.wait_until_ready()
 
-            rows = []
             for index, (case, contender) in enumerate(pairs):
                 job = self.job(case, contender)
                 if failure := self.unbuilt.get(Path(job.file)):
@@ -94,14 +105,13 @@ class Race:
                 rows.append(self.row(case, contender, found))
                 outcome = found.get("failure") or f"{rows[-1]['median_ms']:.4g} ms a window"
                 self.say(f"{self.title(case, contender)}: {outcome}")
-        targets.add_speed_ups(rows)
-        studies = [self.study(case, cases, rows) for case in cases if settings.studies]
-        return {
-            "matrix_tflops": {precision: rate / 1e12 for precision, rate in self.rates.items()},
-            "rows": rows,
-            "studies": [study for study in studies if study],
-            "skipped": self.skipped,
-        }
+                targets.add_speed_ups(rows)
+                progress(report)
+        for case in cases if settings.studies else ():
+            if study := self.study(case, cases, rows):
+                studies.append(study)
+                progress(report)
+        return report
 
     def cases(self, each: Subject) -> list[Case]:
         settings = self.settings

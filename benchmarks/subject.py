@@ -31,7 +31,7 @@ class Subject:
         return window_flops(self.checkpoint.model.config) if self.checkpoint else None
 
     def write_inputs(self, folder: Path, trajectories: int, device: str) -> None:
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)
         (folder / job.SPEC).write_text(self.spec.to_json())
         contexts = random_context(self.spec, trajectories)
         noise = no_network.core_noise(folder, self.spec, trajectories=1, windows=1)[0]

@@ -68,19 +68,20 @@ def render(report: Json) -> str:
     return "\n".join(lines)
 
 
+def values(entry: Json, columns: Sequence[tuple[str, str, str]]) -> list[str]:
+    return ["-" if entry.get(key) is None else form.format(entry[key]) for _, key, form in columns]
+
+
+def remark(entry: Json) -> str:
+    return f"FAILED: {entry['failure']}" if "failure" in entry else entry.get("settings", "")
+
+
 def _grid(
     entries: list[Json], label: Callable[[Json], str], columns: Sequence[tuple[str, str, str]]
 ) -> list[str]:
     cells = [["", *(heading for heading, _, _ in columns)]]
-    for entry in entries:
-        values = (
-            "-" if entry.get(key) is None else form.format(entry[key]) for _, key, form in columns
-        )
-        cells.append([label(entry), *values])
-    notes = [
-        "",
-        *(f"FAILED: {e['failure']}" if "failure" in e else e.get("settings", "") for e in entries),
-    ]
+    cells += [[label(entry), *values(entry, columns)] for entry in entries]
+    notes = ["", *map(remark, entries)]
     first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
     return [
         "  ".join(["", row[0].ljust(first), *map(str.rjust, row[1:], widths), note]).rstrip()

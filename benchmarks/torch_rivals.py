@@ -188,8 +188,13 @@ def compiled_gpu(job: Job) -> Started:
     # Processes that compile side by side would spoil one another's autotuning.
     turn = functools.partial(_locked, Path(job.folder).parent / "gpu.lock")
     benchmarker.benchmark_gpu = turn()(benchmarker.benchmark_gpu)  # type: ignore[method-assign]
-    with turn():
-        attention = min(GPU_ATTENTION, key=lambda n: _sdpa_seconds(checkpoint.model, job.rows, n))
+    # A second race in this folder takes the same attention, and so finds its code in the cache.
+    chosen = Path(job.folder, f"attention-{job.rows}.txt")
+    if not chosen.exists():
+        with turn():
+            seconds = functools.partial(_sdpa_seconds, checkpoint.model, job.rows)
+            chosen.write_text(min(GPU_ATTENTION, key=seconds))
+    attention = chosen.read_text()
     options: dict[str, Any] = {"mode": "max-autotune-no-cudagraphs"}  # the loop does the capture
     step = TunedStep(checkpoint.model, torch.half)
     update = compile_step(step, lambda: sdpa_kernel(GPU_ATTENTION[attention]), **options)
@@ -197,8 +202,9 @@ def compiled_gpu(job: Job) -> Started:
     loop = TorchLoop(checkpoint.spec, job.trajectories, job.device, update, conclude=conclude)
     loop.context.normal_()  # kernels are tuned on these values, and zeros run faster than data
     loop.window(draw=True)
-    with turn():
-        loop.capture()
+    if job.on_gpu:
+        with turn():
+            loop.capture()
     return Started(loop, "fp16", f"max-autotune, {attention} attention, one CUDA graph a window")
 
 
@@ -220,6 +226,8 @@ def _sdpa_seconds(model: DiT, rows: int, backend: str) -> float:
             attend()
     except RuntimeError:  # not for this GPU, mask or head size
         return math.inf
+    if not q.is_cuda:  # a rehearsal
+        return 0
     graph = torch_loop.capture(attend)
 
     def replay() -> None:

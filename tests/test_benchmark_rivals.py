@@ -131,6 +131,7 @@ def test_compiled_gpu_rival_matches_when_rehearsed_on_the_cpu(case, traced, monk
         monkeypatch.setattr(torch.cuda, name, mock.Mock())
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
     started = start(case.job("compile-fp16"))
+    started.rollout.capture()  # as on a GPU
     assert "flash attention" in started.settings  # the only one that a CPU has
     case.check(started)
 

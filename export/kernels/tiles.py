@@ -11,6 +11,7 @@ from typing import Any
 import triton
 
 from export.kernels.shape import Shape
+from runtime import files
 from training.model import Config, Mask
 from training.presets import PRESETS
 
@@ -66,6 +67,15 @@ def candidates(kind: str) -> list[Tiles]:
     return found
 
 
+def nearest_first(kind: str, in_use: list[Tiles]) -> list[Tiles]:
+    """The settings in use, and then the candidates, by how many fields they change."""
+
+    def distance(choice: Tiles) -> int:
+        return min(sum(vars(choice)[f] != value for f, value in vars(t).items()) for t in in_use)
+
+    return list(dict.fromkeys(in_use + sorted(candidates(kind), key=distance)))
+
+
 def fallbacks(kind: str, first: Tiles, shape: Shape) -> list[Tiles]:
     """`first` and then ever leaner settings, for a model with which it spills or does not fit."""
     options = product([(128, 8), (64, 4), (64, 8), (32, 8)], [(64, 3), (32, 2), (32, 1)])
@@ -78,14 +88,18 @@ def fallbacks(kind: str, first: Tiles, shape: Shape) -> list[Tiles]:
     return [each for each in found if each.tokens * columns <= 64 * 32 * each.warps]
 
 
+def nearest_reference(shape: Shape) -> str:
+    """The name of the table's entry that serves this shape."""
+    names = [n for n, each in REFERENCE_CONFIGS.items() if (each.mask == "causal") == shape.causal]
+    return min(names, key=lambda n: abs(REFERENCE_CONFIGS[n].tokens - shape.tokens))
+
+
 def look_up(shape: Shape, arch: str) -> tuple[dict[int, Settings], bool]:
     """The settings for each least number of rows, from the nearest reference of that mask.
 
     The flag says whether a GPU has checked them with this very shape and compiler.
     """
-    names = [n for n, each in REFERENCE_CONFIGS.items() if (each.mask == "causal") == shape.causal]
-    name = min(names, key=lambda n: abs(REFERENCE_CONFIGS[n].tokens - shape.tokens))
-    table = json.loads(TABLE.read_text())
+    name, table = nearest_reference(shape), json.loads(TABLE.read_text())
     own = table.get(arch, {}).get(name)
     entry = own or table[STAND_IN_ARCH][name]
     few, many = (
@@ -98,19 +112,27 @@ def look_up(shape: Shape, arch: str) -> tuple[dict[int, Settings], bool]:
     return {1: few, triton.cdiv(entry["many_from_tokens"], _step_tokens(shape)): many}, checked
 
 
-def table_entry(variants: dict[int, Settings], shape: Shape, gpu: str) -> dict[str, Any]:
-    """The inverse of `look_up`, for settings tuned on `gpu`."""
+def table_entry(variants: dict[int, Settings], shape: Shape, gpu: str | None) -> dict[str, Any]:
+    """The inverse of `look_up`, for settings tuned on `gpu`, or with None in a rehearsal."""
     few, many = (
         {kind: dataclasses.asdict(tiles) for kind, tiles in variants[rows].items()}
         for rows in (1, max(variants))
     )
     return {
-        "origin": f"tuned on {gpu}",
-        "triton": triton.__version__,
+        "origin": f"tuned on {gpu}" if gpu else "a rehearsal on the CPU: not for use",
+        "triton": triton.__version__ if gpu else None,
         "many_from_tokens": max(variants) * _step_tokens(shape),
         "few_rows": few,
         "many_rows": many,
     }
+
+
+def save_entry(path: Path, arch: str, name: str, entry: dict[str, Any]) -> None:
+    """Put an entry into the table at `path`, which starts as a copy of ours if it is new."""
+    table = json.loads((path if path.exists() else TABLE).read_text())
+    table.setdefault(arch, {})[name] = entry
+    with files.replacing(path) as partial:
+        partial.write_text(table_text(table))
 
 
 def table_text(table: dict[str, Any]) -> str:

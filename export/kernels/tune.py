@@ -2,12 +2,12 @@
 
 import argparse
 import itertools
-import json
 import math
 import multiprocessing
 import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
+import time
+from typing import Any
 
 import torch
 from triton.errors import TritonError
@@ -18,14 +18,17 @@ from export.kernels.engine import variants_for
 from export.kernels.interpret import Interpreter
 from export.kernels.tiles import Settings, Tiles
 from export.kernels.trial import REHEARSAL_ARCH, REHEARSAL_CONFIG, Trial, gpu_arch
-from runtime import cli, files
+from runtime import cli
 from runtime.errors import EngineError
 
 # The first and the last are tuned for. Those between place the change from one to the other.
 ROWS = (2, 4, 8, 16, 32, 64, 240)
 REHEARSAL_ROWS = (2, 4)
+# If no compiler has answered for so long, those still awaited have crashed or hang.
+COMPILER_SECONDS = 180
 
 Choices = dict[str, list[Tiles]]
+Key = tuple[str, Tiles]  # a kind of kernel, and a setting for it
 
 
 def main() -> None:
@@ -43,63 +46,90 @@ def main() -> None:
     )
     args = parser.parse_args()
     if args.rehearse:
-        trial = Trial(REHEARSAL_CONFIG, REHEARSAL_ARCH, "cpu")
-        start, choices = compile_choices(trial, args.jobs, most=1)
-        with Interpreter() as process:
-            variants = process.call(search, trial, start, choices, REHEARSAL_ROWS)
-        print(tiles.table_text(tiles.table_entry(variants, trial.network.shape, "no GPU")), end="")
+        entry = tune(Trial(REHEARSAL_CONFIG, REHEARSAL_ARCH, "cpu"), args.jobs)
+        print(tiles.table_text(entry), end="")
         _say("This was a rehearsal: these settings mean nothing, and the table is unchanged.")
         return
 
-    arch, gpu = gpu_arch(), torch.cuda.get_device_name()
+    arch = gpu_arch()
     for name, config in tiles.REFERENCE_CONFIGS.items():
-        _say(f"{name} on {gpu}")
-        trial = Trial(config, arch, "cuda")
-        variants = search(trial, *compile_choices(trial, args.jobs), ROWS)
-        table = json.loads(tiles.TABLE.read_text())
-        table[arch][name] = tiles.table_entry(variants, trial.network.shape, gpu)
-        with files.replacing(tiles.TABLE) as partial:
-            partial.write_text(tiles.table_text(table))
+        _say(f"{name} on {torch.cuda.get_device_name()}")
+        tiles.save_entry(tiles.TABLE, arch, name, tune(Trial(config, arch, "cuda"), args.jobs))
     print(f"wrote the settings for {arch} to {tiles.TABLE}")
 
 
-def compile_choices(trial: Trial, jobs: int, most: int | None = None) -> tuple[Settings, Choices]:
-    """The settings in use, and for each kernel those that compile, fit and do not spill."""
+def tune(trial: Trial, jobs: int, deadline: float = math.inf) -> dict[str, Any]:
+    """A table entry with the best settings found by `deadline`, a `time.monotonic` value."""
+    rehearsal = trial.device == "cpu"
+    start, choices = compile_choices(trial, jobs, 2 if rehearsal else None, _part(deadline, 2))
+    if rehearsal:
+        with Interpreter() as process:
+            variants = process.call(search, trial, start, choices, REHEARSAL_ROWS, deadline)
+    else:
+        variants = search(trial, start, choices, ROWS, deadline)
+    gpu = None if rehearsal else torch.cuda.get_device_name()
+    return tiles.table_entry(variants, trial.network.shape, gpu)
+
+
+def compile_choices(
+    trial: Trial, jobs: int, most: int | None = None, deadline: float = math.inf
+) -> tuple[Settings, Choices]:
+    """The settings in use, and for each kernel those to try: up to `most`, the nearest first."""
     network, arch = trial.network, trial.arch
     variants = variants_for(network, arch)
     start = variants[max(variants)]
-    trial.network.target({1: start}, arch, trial.compile)
-    wanted = {
-        (kind, choice): network.kernels(start | {kind: choice}, kind, arch)
-        for kind in start
-        for choice in (start[kind], *tiles.candidates(kind)[:most])
+    network.target({1: start}, arch, trial.compile)
+    ranked = {
+        kind: tiles.nearest_first(kind, [start[kind], variants[1][kind]])[:most] for kind in start
     }
+    # The kinds take turns, so that each has had its share if the time runs out.
+    wanted = [(kind, choice) for kind in start for choice in ranked[kind][1:]]
+    wanted.sort(key=lambda pair: ranked[pair[0]].index(pair[1]))
+    tasks = [(pair, network.kernels(start | dict([pair]), pair[0], arch), arch) for pair in wanted]
+
     _say(f"compiling {len(wanted)} settings")
-    choices: Choices = {kind: [] for kind in start}
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        results = pool.map(_compile_lean, wanted.values(), [arch] * len(wanted))
-        for (kind, choice), compiled in zip(wanted, results, strict=True):
-            if compiled:
+    waiting, usable = set(wanted), set(start.items())
+    with multiprocessing.get_context("spawn").Pool(jobs) as pool:
+        results = pool.imap_unordered(_compile, tasks)
+        while waiting:
+            try:
+                seconds = min(max(deadline - time.monotonic(), 0), COMPILER_SECONDS)
+                (kind, choice), compiled = results.next(seconds)
+            except multiprocessing.TimeoutError:
+                _say(f"leaving out {len(waiting)} settings that were not compiled in time")
+                break
+            waiting.remove((kind, choice))
+            if isinstance(compiled, str):
+                _say(f"skipping {kind} with {choice}: {compiled}")
+            elif compiled:
                 trial.compiled |= compiled
-                choices[kind].append(choice)
-    return start, choices
+                usable.add((kind, choice))
+    return start, {kind: [c for c in ranked[kind] if (kind, c) in usable] for kind in start}
 
 
-def _compile_lean(kernels: list[Kernel], arch: str) -> dict[str, Compiled]:
+def _compile(task: tuple[Key, list[Kernel], str]) -> tuple[Key, dict[str, Compiled] | str]:
+    """A setting's code, or none if it spills or does not fit, or why the compiler refused it."""
+    key, kernels, arch = task
     try:
         compiled = {repr(kernel): compile_kernel(kernel, arch) for kernel in kernels}
-    except (RuntimeError, TritonError) as error:
-        _say(f"skipping {kernels[0]}: {error}")
-        return {}
-    return {} if any(code.excess(arch) for code in compiled.values()) else compiled
+    except (EngineError, RuntimeError, TritonError) as error:
+        return key, " ".join(str(error).split())[-300:]
+    return key, {} if any(code.excess(arch) for code in compiled.values()) else compiled
 
 
 def search(
-    trial: Trial, start: Settings, choices: Choices, rows: tuple[int, ...]
+    trial: Trial,
+    start: Settings,
+    choices: Choices,
+    rows: tuple[int, ...],
+    deadline: float = math.inf,
 ) -> dict[int, Settings]:
-    """The settings for each least number of rows. All of them give the same bits."""
-    many = _fastest(trial, start, choices, rows[-1], same_bits=False)
-    few = _fastest(trial, many, choices, rows[0], same_bits=True)
+    """The settings for each least number of rows. All of them give the same bits.
+
+    The comparison of the two winners comes after the deadline, and takes two timings a batch size.
+    """
+    many = _fastest(trial, start, choices, rows[-1], _part(deadline, 2), same_bits=False)
+    few = _fastest(trial, many, choices, rows[0], deadline, same_bits=True)
     # The change comes at the least batch from which the settings for many rows always win.
     threshold = 1
     for count, larger in itertools.pairwise(rows):
@@ -112,14 +142,17 @@ def search(
 
 
 def _fastest(
-    trial: Trial, start: Settings, choices: Choices, rows: int, same_bits: bool
+    trial: Trial, start: Settings, choices: Choices, rows: int, deadline: float, same_bits: bool
 ) -> Settings:
     """Vary one kernel at a time, keeping only settings with which the whole network is right."""
     best = dict(start)
     bits = trial.runner({1: start}, rows).predict() if same_bits else None
-    for kind, options in choices.items():
-        times = {}
-        for choice in options:
+    for index, (kind, options) in enumerate(choices.items()):
+        times: dict[Tiles, float] = {}
+        until = _part(deadline, len(choices) - index)
+        for choice in dict.fromkeys([start[kind], *options]):
+            if times and time.monotonic() > until:
+                break
             runner = trial.runner({1: best | {kind: choice}}, rows)
             v = runner.predict()
             if not trial.is_right(v):
@@ -127,12 +160,21 @@ def _fastest(
             elif bits is None or torch.equal(v, bits):
                 times[choice] = trial.time_launches(runner, runner.launches(kind))
         if not times:
-            raise EngineError(f"no setting of the {kind} kernel matches PyTorch without spilling")
+            raise EngineError(f"no setting of the {kind} kernel matches PyTorch")
         best[kind] = min(times, key=times.__getitem__)
         if trial.device != "cpu":
             before, after = times.get(start[kind], math.nan), times[best[kind]]
-            _say(f"  {rows} rows, {kind}: {before:.1f} to {after:.1f} µs with {best[kind]}")
+            _say(
+                f"  {rows} rows, {kind}: {before:.1f} to {after:.1f} µs with {best[kind]}, "
+                f"the best of {len(times)}"
+            )
     return best
+
+
+def _part(deadline: float, parts: int) -> float:
+    """When the first of so many equal parts of the time left will end."""
+    now = time.monotonic()
+    return now + (deadline - now) / parts
 
 
 def _step(trial: Trial, settings: Settings, rows: int) -> tuple[torch.Tensor, float]:
@@ -146,6 +188,6 @@ def _say(text: str) -> None:
 
 if __name__ == "__main__":
     # By its own name, so that other processes can import the functions that they are sent.
-    from export.kernels import tune
+    from export.kernels import tune as module
 
-    cli.run(tune.main)
+    cli.run(module.main)

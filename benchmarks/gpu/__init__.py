@@ -1,0 +1,1 @@
+"""`python -m benchmarks.gpu`: all that is worth learning on a GPU, in order of value."""
