@@ -52,6 +52,7 @@ class Race:
     def __init__(self, settings: Settings, contenders: list[Contender], folder: Path) -> None:
         self.settings, self.contenders, self.folder = settings, contenders, folder
         self.began = time.monotonic()
+        self.precisions = ["fp32", "bf16"] if settings.device == "cpu" else ["fp32", "tf32", "fp16"]
         self.rates: dict[str, float] = {}  # FLOP/s, by precision
         self.unbuilt: dict[Path, str] = {}  # why a file is missing
         self.skipped: list[str] = []
@@ -62,7 +63,7 @@ class Race:
         """`progress` is given the report so far, whenever that has grown."""
         settings = self.settings
         torch.set_num_threads(settings.threads)
-        for precision in ("fp32", "bf16") if settings.device == "cpu" else ("fp32", "tf32", "fp16"):
+        for precision in self.precisions:
             self.rates[precision] = machine.matrix_rate(settings.device, precision)
         cases = [case for each in subjects for case in self.cases(each)]
         for each in subjects:

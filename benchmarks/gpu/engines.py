@@ -73,10 +73,10 @@ def open_engine(path: Path) -> Engine:
     return Engine(path, backend="onnxruntime" if path.suffix == ".onnx" else None, threads=1)
 
 
-def target(path: Path) -> Json:
-    """The kernels and launches of an engine from `build`."""
-    (only,) = json.loads(_core.EngineFile(bytes(path)).metadata)["program"]["targets"].values()
-    return only
+def target(stage: Stage, model: str, tuned: bool = False) -> Json:
+    """The kernels and the launches that the model's dit.kernels holds for this GPU."""
+    file = _core.EngineFile(bytes(kernels_path(stage, model, tuned)))
+    return json.loads(file.metadata)["program"]["targets"][stage.arch]
 
 
 def check_kernels(stage: Stage, model: str, table: Path | None = None) -> str:

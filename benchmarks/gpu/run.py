@@ -69,8 +69,10 @@ class Run:
         _say(f"{stage.name}: up to {limit:.0f} s, with its log in {path}")
 
         command = [*COMMAND, json.dumps(dataclasses.asdict(stage))]
-        # Several checks run at once, each with PyTorch's threads.
-        environment = isolated.environment() | {"OMP_NUM_THREADS": str(max(stage.threads // 4, 1))}
+        environment = isolated.environment() | {
+            "OMP_NUM_THREADS": str(max(stage.threads // 4, 1)),  # several checks run at once
+            "TMPDIR": stage.work,  # so that a killed stage leaves nothing behind
+        }
         status, detail = UNFINISHED, "interrupted"
         with path.open("a", encoding="utf-8") as log:
             where = "a rehearsal on the CPU" if self.rehearsal else f"on the {self.machine['gpu']}"

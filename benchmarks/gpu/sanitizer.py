@@ -49,7 +49,7 @@ def rollout_command(stage: Stage, model: str) -> list[str]:
     """A batch just large enough for the kernels for many rows, and then one trajectory."""
     engine = engines.runnable(stage, model)
     spec = Spec.of(_core.EngineFile(bytes(engine)))
-    variants = engines.target(engines.kernels_path(stage, model))["variants"]
+    variants = engines.target(stage, model)["variants"]
     batch = -(-variants[-1]["min_rows"] // SAMPLES)
     if stage.rehearsal:
         batch = engines.full_batch(stage)

@@ -11,7 +11,7 @@ from benchmarks import process, targets
 from benchmarks.contenders import CONTENDERS
 from benchmarks.gpu import engines, results
 from benchmarks.gpu.results import FAILED, NOT_RUN, PASSED, UNFINISHED
-from benchmarks.gpu.stage import NotRun, Stage
+from benchmarks.gpu.stage import Check, NotRun, Stage
 from benchmarks.job import Json
 from benchmarks.race import Race, Settings
 from benchmarks.subject import Subject
@@ -28,7 +28,7 @@ ROW_SECONDS = 6
 COMPARISON_SECONDS = 6
 # A window's relative error, beyond which a contender is wrong and its time counts for nothing.
 TOLERANCE = 1e-2
-UNTIMED = ("shape", "trajectories", "contender", "ours", "windows", "settings", "error", "failure")
+UNTIMED = ("shape", "trajectories", "contender", "ours", "windows", "error", "failure")
 
 
 def race(stage: Stage) -> None:
@@ -48,7 +48,7 @@ def tune(stage: Stage) -> None:
         entry = tuner.tune(trial, stage.threads, deadline)
         name = tiles.nearest_reference(trial.network.shape)
         tiles.save_entry(Path(stage.output, results.TILES), arch, name, entry)
-        return f"saved in {results.TILES}, as {name} for {arch}"
+        return f"{len(trial.compiled)} kernels compiled; saved as {name} for {arch}"
 
     for index, shape in enumerate(stage.shapes):
         seconds = stage.seconds_left() / (len(stage.shapes) - index)
@@ -68,8 +68,10 @@ def race_again(stage: Stage) -> None:
         right.append(shape)
         return found
 
-    checks = {f"tuned dit.kernels, {s}": functools.partial(check, s) for s in stage.shapes}
-    stage.check_all(dict(checks), stage.threads)
+    checks: dict[str, Check] = {
+        f"tuned dit.kernels, {s}": functools.partial(check, s) for s in stage.shapes
+    }
+    stage.check_all(checks, stage.threads)
     if right:
         _race(stage, [shape for shape in stage.shapes if shape in right], tuned=True)
 
@@ -91,7 +93,7 @@ def _race(stage: Stage, shapes: list[str], tuned: bool) -> None:
     for shape in shapes:
         checkpoint, path = engines.load(shape), engines.runnable(stage, shape, tuned)
         subjects.append(Subject(shape, checkpoint.spec, checkpoint, (contenders[0].file, path)))
-        stage.save("kernels", {shape: _tile_sizes(engines.kernels_path(stage, shape, tuned))})
+        stage.save("kernels", {shape: _tile_sizes(engines.target(stage, shape, tuned))})
 
     # A rival that cannot compile in time is given up early enough for the others to be timed.
     timings = len(shapes) * len(counts) * (len(contenders) + (not tuned))
@@ -110,7 +112,10 @@ def _race(stage: Stage, shapes: list[str], tuned: bool) -> None:
     # Both races use one folder, and so one cache of the rival's compiled code.
     folder = Path(stage.work, "race")
     folder.mkdir(exist_ok=True)
-    report = Race(settings, contenders, folder).run(
+    contest = Race(settings, contenders, folder)
+    if stage.rehearsal:
+        contest.precisions = ["fp32"]  # some CPUs take many seconds for a large product in bf16
+    report = contest.run(
         subjects, lambda so_far: stage.save("race", reportable(so_far, stage.rehearsal))
     )
     report = reportable(report, stage.rehearsal)
@@ -140,10 +145,10 @@ def reportable(report: Json, rehearsal: bool) -> Json:
     return report | {"rows": rows}
 
 
-def _tile_sizes(path: Path) -> Json:
+def _tile_sizes(target: Json) -> Json:
     """As the engine that races holds them."""
     return {
         name: {"tokens": entry["constants"]["TILE"], "threads": entry["threads"]}
-        for name, entry in engines.target(path)["kernels"].items()
+        for name, entry in target["kernels"].items()
         if "TILE" in entry["constants"]
     }

@@ -19,13 +19,14 @@ class Definition:
     log: str
 
 
+# The race has enough for a slow compilation of its rival. The tuner takes all that is left over.
 STAGES = {
     "parity": Definition(parity.run, 65, "checks.log"),
     "repeats": Definition(repeats.run, 20, "checks.log"),
-    "sanitizer": Definition(sanitizer.run, 40, "checks.log"),
-    "race": Definition(speed.race, 225, "race.log"),
-    "tune": Definition(speed.tune, 75, "tune.log"),
-    "race-again": Definition(speed.race_again, 85, "race.log"),
+    "sanitizer": Definition(sanitizer.run, 35, "checks.log"),
+    "race": Definition(speed.race, 275, "race.log"),
+    "tune": Definition(speed.tune, 35, "tune.log"),
+    "race-again": Definition(speed.race_again, 80, "race.log"),
 }
 
 

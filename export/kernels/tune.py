@@ -74,21 +74,26 @@ def tune(trial: Trial, jobs: int, deadline: float = math.inf) -> dict[str, Any]:
 def compile_choices(
     trial: Trial, jobs: int, most: int | None = None, deadline: float = math.inf
 ) -> tuple[Settings, Choices]:
-    """The settings in use, and for each kernel those to try: up to `most`, the nearest first."""
+    """The settings in use for many rows, and for each kernel up to `most` choices.
+
+    Those in use come first. The others compiled in time, fit, and do not spill.
+    """
     network, arch = trial.network, trial.arch
     variants = variants_for(network, arch)
     start = variants[max(variants)]
-    network.target({1: start}, arch, trial.compile)
-    ranked = {
-        kind: tiles.nearest_first(kind, [start[kind], variants[1][kind]])[:most] for kind in start
-    }
+    network.target(variants, arch, trial.compile)
+    in_use = {kind: [start[kind], variants[1][kind]] for kind in start}
+    usable = {(kind, choice) for kind in start for choice in in_use[kind]}
+    ranked = {kind: tiles.nearest_first(kind, in_use[kind])[:most] for kind in start}
     # The kinds take turns, so that each has had its share if the time runs out.
-    wanted = [(kind, choice) for kind in start for choice in ranked[kind][1:]]
+    wanted = [
+        (kind, choice) for kind in start for choice in ranked[kind] if (kind, choice) not in usable
+    ]
     wanted.sort(key=lambda pair: ranked[pair[0]].index(pair[1]))
     tasks = [(pair, network.kernels(start | dict([pair]), pair[0], arch), arch) for pair in wanted]
 
     _say(f"compiling {len(wanted)} settings")
-    waiting, usable = set(wanted), set(start.items())
+    waiting = set(wanted)
     with multiprocessing.get_context("spawn").Pool(jobs) as pool:
         results = pool.imap_unordered(_compile, tasks)
         while waiting:
@@ -146,18 +151,19 @@ def _fastest(
 ) -> Settings:
     """Vary one kernel at a time, keeping only settings with which the whole network is right."""
     best = dict(start)
-    bits = trial.runner({1: start}, rows).predict() if same_bits else None
+    bits, _ = _step(trial, start, rows)  # which also raises an idle GPU's clocks
     for index, (kind, options) in enumerate(choices.items()):
         times: dict[Tiles, float] = {}
         until = _part(deadline, len(choices) - index)
         for choice in dict.fromkeys([start[kind], *options]):
-            if times and time.monotonic() > until:
+            # The first two include the settings in use, so a late search loses nothing.
+            if times and choice not in options[:2] and time.monotonic() > until:
                 break
             runner = trial.runner({1: best | {kind: choice}}, rows)
             v = runner.predict()
             if not trial.is_right(v):
                 _say(f"  wrong result from {kind} with {choice}")
-            elif bits is None or torch.equal(v, bits):
+            elif not same_bits or torch.equal(v, bits):
                 times[choice] = trial.time_launches(runner, runner.launches(kind))
         if not times:
             raise EngineError(f"no setting of the {kind} kernel matches PyTorch")
