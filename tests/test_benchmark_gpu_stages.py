@@ -8,6 +8,7 @@ import itertools
 import json
 import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -48,6 +49,7 @@ def on_the_cpu(small_onnx, monkeypatch):
     """One model, whose engine is a small dit.onnx."""
     monkeypatch.setattr(engines, "model_names", lambda stage: ["shallow"])
     monkeypatch.setattr(engines, "TRAJECTORIES", 3)
+    monkeypatch.setattr(engines, "build_missing", lambda stage, names: names)
     monkeypatch.setattr(engines, "runnable", lambda stage, model, tuned=False: small_onnx)
     kernels = {"embed": {"constants": {"TILE": 64}, "threads": 128}}
     target = {"variants": [{"min_rows": 1}, {"min_rows": 11}], "kernels": kernels}
@@ -58,6 +60,22 @@ def on_the_cpu(small_onnx, monkeypatch):
 def test_a_gpu_with_no_kernels_is_told_so(name, stage):
     with pytest.raises(NotRun, match="sm_80 or later"):
         STAGES[name].run(dataclasses.replace(stage, arch=None))
+
+
+def test_a_stage_alone_builds_its_engines_and_goes_on_without_one(stage, found, monkeypatch):
+    def call(what, seconds, function, model, file, *arguments):
+        if model == "bad":
+            raise EngineError("it does not fit")
+        assert model != "built already"
+        Path(file).touch()
+
+    monkeypatch.setattr(isolated, "call", call)
+    earlier = engines.kernels_path(stage, "built already")
+    earlier.parent.mkdir()
+    earlier.touch()
+    names = ["bad", "built already", "good"]
+    assert engines.build_missing(stage, names) == names[1:]
+    assert found() == {"building bad": "failed: it does not fit"}
 
 
 @pytest.mark.parametrize("fault", [None, "denoise", "rollout"])

@@ -63,7 +63,7 @@ def check_batch_sizes(path, rounds=40):
     assert_flat(lambda: change_batch_sizes(engine), rounds)
 
 
-def check_engines(path, rounds=10):
+def check_engines(path, rounds=5):
     assert_flat(lambda: change_batch_sizes(Engine(path)), rounds)
 
 

@@ -6,16 +6,20 @@ interpreter, and dit.onnx stands in for it in every rollout.
 
 import dataclasses
 import functools
+import itertools
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from benchmarks.gpu.results import FAILED, UNFINISHED
 from benchmarks.gpu.stage import NotRun, Stage
 from benchmarks.job import Json
 from benchmarks.models import random_checkpoint, random_context
 from export import kernels, models, onnx_engine, parity
 from export.kernels import interpret, tiles
 from export.kernels.trial import REHEARSAL_CONFIG
+from export.plan import isolated
 from runtime import Engine, Spec, _core, bundled, files
 from runtime.errors import EngineError
 from training.checkpoint import Checkpoint
@@ -62,11 +66,27 @@ def kernels_path(stage: Stage, model: str, tuned: bool = False) -> Path:
 
 
 def runnable(stage: Stage, model: str, tuned: bool = False) -> Path:
-    """The engine to roll out. It is built unless an earlier stage has done that."""
+    """The engine to roll out."""
     path = kernels_path(stage, model, tuned)
-    if not path.exists():
-        stage.call(f"building {model}", build, model, str(path), need_kernels(stage), None)
     return path.with_suffix(".onnx") if stage.rehearsal else path
+
+
+def build_missing(stage: Stage, names: list[str]) -> list[str]:
+    """Build, side by side, what no earlier stage has. Return the models that have an engine."""
+    arch = need_kernels(stage)
+
+    def has_engine(model: str) -> bool:
+        path = kernels_path(stage, model)
+        try:
+            if not path.exists():
+                stage.call("the build", build, model, str(path), arch, None)
+        except EngineError as error:
+            status = UNFINISHED if isinstance(error, isolated.TimedOut) else FAILED
+            stage.record(f"building {model}", status, str(error))
+        return path.exists()
+
+    with ThreadPoolExecutor(stage.threads) as pool:
+        return list(itertools.compress(names, pool.map(has_engine, names)))
 
 
 def open_engine(path: Path) -> Engine:

@@ -51,7 +51,6 @@ def assert_same(found: Result, expected: Result, complaint: str) -> None:
 
 
 def run(stage: Stage) -> None:
-    engines.need_kernels(stage)
     cases: dict[str, Case] = {}
 
     def prepare(model: str) -> str:
@@ -61,7 +60,7 @@ def run(stage: Stage) -> None:
         assert_same(batch.expected, alone.expected, "in a batch, a trajectory differs")
         return f"a trajectory has the same bits alone and among {count}"
 
-    for model in engines.model_names(stage):
+    for model in engines.build_missing(stage, engines.model_names(stage)):
         stage.check(f"{model}, alone and in a batch", functools.partial(prepare, model))
     seconds = 0 if stage.rehearsal else min(stage.share, stage.seconds_left()) / 2
     until = time.monotonic() + seconds

@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.gpu import engines
-from benchmarks.gpu.results import FAILED
 from benchmarks.gpu.stage import Check, NotRun, Stage
 from benchmarks.job import SAMPLES
 from benchmarks.models import random_context
@@ -31,12 +30,8 @@ def run(stage: Stage) -> None:
     if program is None and not stage.rehearsal:
         raise NotRun("compute-sanitizer, a part of the CUDA toolkit, is not on the PATH")
     checks: dict[str, Check] = {}
-    for model in engines.model_names(stage):
-        try:
-            rollout = rollout_command(stage, model)
-        except EngineError as error:
-            stage.record(model, FAILED, str(error))
-            continue
+    for model in engines.build_missing(stage, engines.model_names(stage)):
+        rollout = rollout_command(stage, model)
         for tool in TOOLS if model in engines.SHALLOW else TOOLS[:1]:  # the others are slow
             log = Path(stage.work, f"{tool}-{model}.log")
             checks[f"{tool}, {model}"] = functools.partial(
@@ -83,5 +78,6 @@ def sanitize(program: str | None, tool: str, rollout: list[str], log: Path, stag
     if status == FOUND_ERRORS and summary:
         raise EngineError(f"{summary[-1]}; the log has the first of them")
     if status or not summary:
-        raise EngineError(f"the run failed ({isolated.ending(status, output)})")
+        before_summary = re.sub(r".* SUMMARY: .*", "", output)
+        raise EngineError(f"the run failed ({isolated.ending(status, before_summary)})")
     return summary[-1]

@@ -36,7 +36,7 @@ def race(stage: Stage) -> None:
     stage.record(
         "dit.plan", NOT_RUN, "it builds for minutes; python -m benchmarks.rollout times it"
     )
-    _race(stage, stage.shapes, tuned=False)
+    _race(stage, engines.build_missing(stage, stage.shapes), tuned=False)
 
 
 def tune(stage: Stage) -> None:
@@ -72,8 +72,7 @@ def race_again(stage: Stage) -> None:
         f"tuned dit.kernels, {s}": functools.partial(check, s) for s in stage.shapes
     }
     stage.check_all(checks, stage.threads)
-    if right:
-        _race(stage, [shape for shape in stage.shapes if shape in right], tuned=True)
+    _race(stage, [shape for shape in stage.shapes if shape in right], tuned=True)
 
 
 def _device(stage: Stage) -> str:
@@ -84,6 +83,8 @@ def _device(stage: Stage) -> str:
 
 
 def _race(stage: Stage, shapes: list[str], tuned: bool) -> None:
+    if not shapes:  # the checks say why
+        return
     ours, counts = "dit.kernels", [1, engines.TRAJECTORIES]
     if stage.rehearsal:
         ours, counts = "dit.onnx-onnxruntime", [engines.REHEARSAL_TRAJECTORIES]

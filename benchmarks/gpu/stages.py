@@ -24,9 +24,9 @@ STAGES = {
     "parity": Definition(parity.run, 65, "checks.log"),
     "repeats": Definition(repeats.run, 20, "checks.log"),
     "sanitizer": Definition(sanitizer.run, 35, "checks.log"),
-    "race": Definition(speed.race, 275, "race.log"),
-    "tune": Definition(speed.tune, 35, "tune.log"),
-    "race-again": Definition(speed.race_again, 80, "race.log"),
+    "race": Definition(speed.race, 260, "race.log"),
+    "tune": Definition(speed.tune, 30, "tune.log"),
+    "race-again": Definition(speed.race_again, 100, "race.log"),
 }
 
 
