@@ -65,7 +65,11 @@ def sanitize(program: str | None, tool: str, rollout: list[str], log: Path, stag
     try:
         with log.open("w") as file:
             status = subprocess.run(
-                command, stdout=file, stderr=subprocess.STDOUT, timeout=stage.seconds_left()
+                command,
+                env=isolated.environment(),
+                stdout=file,
+                stderr=subprocess.STDOUT,
+                timeout=stage.seconds_left(),
             ).returncode
     except subprocess.TimeoutExpired:
         raise isolated.TimedOut(f"{tool} ran out of time") from None
