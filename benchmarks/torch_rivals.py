@@ -189,11 +189,12 @@ def compiled_gpu(job: Job) -> Started:
     turn = functools.partial(_locked, Path(job.folder).parent / "gpu.lock")
     benchmarker.benchmark_gpu = turn()(benchmarker.benchmark_gpu)  # type: ignore[method-assign]
     # A second race in this folder takes the same attention, and so finds its code in the cache.
-    chosen = Path(job.folder, f"attention-{job.rows}.txt")
+    chosen = Path(job.folder, f"attention-{job.device}-{job.rows}.txt")
     if not chosen.exists():
         with turn():
             seconds = functools.partial(_sdpa_seconds, checkpoint.model, job.rows)
-            chosen.write_text(min(GPU_ATTENTION, key=seconds))
+            # In a rehearsal there is no choice.
+            chosen.write_text(min(GPU_ATTENTION, key=seconds) if job.on_gpu else "flash")
     attention = chosen.read_text()
     options: dict[str, Any] = {"mode": "max-autotune-no-cudagraphs"}  # the loop does the capture
     step = TunedStep(checkpoint.model, torch.half)
@@ -226,8 +227,6 @@ def _sdpa_seconds(model: DiT, rows: int, backend: str) -> float:
             attend()
     except RuntimeError:  # not for this GPU, mask or head size
         return math.inf
-    if not q.is_cuda:  # a rehearsal
-        return 0
     graph = torch_loop.capture(attend)
 
     def replay() -> None:

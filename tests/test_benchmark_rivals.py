@@ -132,7 +132,9 @@ def test_compiled_gpu_rival_matches_when_rehearsed_on_the_cpu(case, traced, monk
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
     started = start(case.job("compile-fp16"))
     started.rollout.capture()  # as on a GPU
-    assert "flash attention" in started.settings  # the only one that a CPU has
+    model, names = random_checkpoint(**SMALL).model, torch_rivals.GPU_ATTENTION
+    usable = [name for name in names if np.isfinite(torch_rivals._sdpa_seconds(model, 2, name))]
+    assert usable == ["flash"] and "flash attention" in started.settings
     case.check(started)
 
 

@@ -112,7 +112,7 @@ def test_our_list_of_rtx_targets_is_the_librarys():
         (RTX, None, "sm_75", {"dit.onnx", ".[tensorrt]"}),
         (RTX, None, "sm_90", {"dit.kernels", ".[tensorrt]"}),
         (RTX, "sm_100", "sm_100", {"dit.kernels", ".[tensorrt]"}),
-        (RTX, "sm_70", None, {"dit.onnx"}),
+        (RTX, "sm_70", "sm_70", {"dit.onnx"}),
         (FULL, "sm_70", None, {"dit.onnx"}),
         (FULL, "sm_75", None, {"dit.onnx"}),  # where every build fails
         (FULL, "sm_120", None, {"dit.kernels"}),
@@ -305,6 +305,13 @@ def test_large_grids_lower_the_rows(grid, trajectories, machine, children):
     assert seen.trajectories == trajectories
     assert data.decode() == f"sm_80 for {256 if grid[0] == 128 else 102}"
     assert ("102 rows at most" in note) == ("too many for TensorRT" in note) == (grid[0] == 256)
+
+
+def test_rtx_builds_for_other_gpus_beside_one_that_it_cannot_serve(small, machine, children):
+    machine(RTX, gpu="sm_70")
+    children({"plain": 1})
+    data, note = plan.build(small, None)
+    assert data.decode() == "plain for 256" and "For this GPU, export dit.onnx" in note
 
 
 def test_an_rtx_plan_must_pass_on_a_gpu_that_it_suits(small, machine, children):

@@ -138,17 +138,15 @@ def plugin_archs(gpu: str | None) -> tuple[str, ...]:
 
 def choose_library(arch: str | None, gpu: str | None) -> tuple[str, str | None]:
     """The library that builds here, and the target to give it. `arch` is the one asked for."""
-    target = arch or gpu
-    if target:
-        tensorrt.check_arch(FULL, target)
     library = next((name for name in (FULL, RTX) if installed(name)), None)
+    target = arch if library == RTX else arch or gpu  # TensorRT-RTX builds for other GPUs too
+    if target:
+        tensorrt.check_arch(library or FULL, target)
     or_rtx = ""
     if target in (None, *RTX_ARCHS):
         or_rtx = f" TensorRT-RTX can take its place, and builds with no GPU: {INSTALL[RTX]}"
     if library is None:
         raise EngineError(f"dit.plan needs TensorRT: {INSTALL[FULL]}.{or_rtx}")
-    if library == RTX and arch:
-        tensorrt.check_arch(RTX, arch)
     if library == FULL and gpu is None:
         raise DeviceError(
             "TensorRT builds on the GPU that will run the plan, and there is none here. Build on "
@@ -211,5 +209,5 @@ def _build_rtx(job: Job, gpu: str | None) -> tuple[Plan, str]:
         f"its ONNX graph, run on the CPU, has a {check_graph(job.checkpoint.model)}."
     )
     if gpu and not job.arch:
-        note += f" For this GPU, {other_engine(gpu)}, or use full TensorRT: {INSTALL[FULL]}."
+        note += f" For this GPU, {other_engine(gpu)}."
     return plan, note
