@@ -183,4 +183,6 @@ def test_compute_sanitizer_finds_nothing(built, tool, tmp_path):
         *flags,
     ]
     run = subprocess.run(command, capture_output=True, text=True)
+    if "Device not supported" in run.stdout + run.stderr:
+        pytest.skip("compute-sanitizer does not support this GPU")
     assert run.returncode == 0, run.stdout + run.stderr

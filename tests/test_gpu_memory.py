@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from export import kernels
-from export.kernels.compiler import archs_for
+from export.kernels.archs import archs_for
 from export.plan import choice
 from runtime import Engine, _core
 from runtime.backends.tensorrt import FULL, RTX, RTX_ARCHS, installed

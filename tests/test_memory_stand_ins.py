@@ -5,6 +5,7 @@ They pass with the real core and back ends, and fail once a leak is planted. No 
 
 import ctypes
 import math
+from types import SimpleNamespace
 
 import pytest
 
@@ -44,15 +45,19 @@ def expect(leak, check, path):
 @on_stand_in
 @CHECKS
 @pytest.mark.parametrize("leak", [None, "device"])
-def test_kernels(check, leak, tmp_path):
+def test_kernels(check, leak, tmp_path, monkeypatch):
     path, leaked = tmp_path / "dit.kernels", []
     path.write_bytes(edited(stored_engine(), b'"probe\\"', b'"other\\"'))
 
-    def launch(entry, grid, values):
-        if leak and entry["source"].endswith("modulation"):  # once for each new batch
+    def load(image, symbol):
+        return SimpleNamespace(name=symbol, parameters={})
+
+    def execute(kernel, launch, arguments, find):
+        if leak and kernel.name == "modulation":  # once for each new batch
             leaked.append(LEAKS[leak]())
 
-    FAKE.interpret(path, launch)
+    monkeypatch.setattr(FAKE, "load", load)
+    monkeypatch.setattr(FAKE, "execute", execute)
     expect(leak, check, path)
 
 

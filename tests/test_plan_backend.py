@@ -302,6 +302,8 @@ def test_a_plain_causal_plan_takes_the_steps_of_the_other_back_ends(world, tmp_p
     np.testing.assert_array_equal(ours.step, theirs.step)
     assert parity.relative_error(ours.frames, theirs.frames) < 2e-3
     assert set(world.passes) == {(4, 4, 3), (2, 2, 3)}  # contexts, rows and frames
+    x = np.random.default_rng(0).standard_normal((6, 2, *engine.spec.frame_shape), np.float32)
+    assert parity.relative_error(*(e.denoise(context, x, 0.5) for e in (engine, other))) < 2e-3
 
 
 @pytest.mark.parametrize("cached", [False, True])

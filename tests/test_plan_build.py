@@ -336,8 +336,7 @@ def test_the_plan_matches_pytorch(name, tmp_path):
         parity.check(checkpoint.model, engine.denoise, half=True, rows=rows)
     spec, rng = engine.spec, np.random.default_rng(0)
     context = rng.standard_normal((2, spec.context, *spec.frame_shape), np.float32)
-    cached = spec.causal and not engine.backend.endswith("whole windows")
-    for frames in range(1 if cached else spec.future, spec.future + 1):
+    for frames in range(1 if spec.causal else spec.future, spec.future + 1):
         x = rng.standard_normal((6, frames, *spec.frame_shape), np.float32)
         exact = parity.predict(checkpoint.model, context, x, 0.5)
         assert parity.relative_error(engine.denoise(context, x, 0.5), exact) < 5e-3

@@ -18,7 +18,7 @@ with cli.needs_extra("export"):
     from benchmarks.gpu.run import Run
     from benchmarks.gpu.stages import STAGES
     from benchmarks.job import Json
-    from export.kernels.compiler import archs_for
+    from export.kernels.archs import archs_for
     from export.kernels.tiles import REFERENCE_CONFIGS
     from export.kernels.trial import REHEARSAL_ARCH
 

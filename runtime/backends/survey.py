@@ -64,4 +64,6 @@ def _tensorrt(name: str) -> str:
     if not tensorrt.installed(name):
         raise EngineError(f"it is not installed; {tensorrt.INSTALL[name]}")
     gpu = _gpu()  # first, since TensorRT may crash with no driver
+    tensorrt.check_arch(name, tensorrt.arch_of(_core.open_gpu(0)))
+    tensorrt.check_driver(name)
     return f"version {tensorrt.open_library(name).version}, on {gpu}"
