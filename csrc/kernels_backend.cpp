@@ -6,14 +6,15 @@
 
 #include "backend.h"
 #include "cuda_driver.h"
+#include "gpu_advice.h"
 
 namespace dro {
 namespace {
 
 constexpr size_t kMaxArguments = 64;
 constexpr int64_t kMaxBufferBytes = int64_t(1) << 40;
-// Engines of release 0.3.0 and before may need CUDA 13, or more shared memory than sm_86 has.
-constexpr char kExportAgain[] = "export the engine again with this release";
+// Code for sm_80 may need more shared memory than sm_86 has, and that of old releases CUDA 13.
+constexpr char kExportAgain[] = "export the engine again with this release, and with no --arch";
 
 // What a launch may ask for, beside constants. The scratch buffers follow these.
 enum Variable : size_t {
@@ -68,16 +69,19 @@ struct Scratch {
 // Cubins work within a major version. Failing those, the driver compiles the PTX.
 const Json& choose_target(const Json& targets, const Device& gpu) {
   const std::string arch = "sm_" + std::to_string(10 * gpu.major + gpu.minor);
+  const Json* ptx = targets.find("compute_80");
+  // NVIDIA does not promise that a Jetson runs other GPUs' cubins.
+  if (ptx && (arch == "sm_87" || arch == "sm_101")) return *ptx;
   for (int minor = gpu.minor; minor >= 0; --minor) {
     if (const Json* target = targets.find("sm_" + std::to_string(10 * gpu.major + minor)))
       return *target;
   }
   if (gpu.major < 8) {
     fail(Fault::engine, "dit.kernels needs a GPU of sm_80 or later, and the ", gpu.name, " is ",
-         arch, ". On this GPU, run ", gpu.minor >= 5 ? "dit.plan with full TensorRT, or " : "",
-         "dit.onnx with onnxruntime-gpu and the device cuda. dit.onnx also runs on the CPU");
+         arch, "; ", gpu.minor >= 5 ? "export dit.plan with full TensorRT, or " : "",
+         other_engine(gpu));
   }
-  if (const Json* target = targets.find("compute_80")) return *target;
+  if (ptx) return *ptx;
   std::string held;
   for (const Json& target : targets.members()) held += (held.empty() ? "" : ", ") + target.key();
   fail(Fault::engine, "it was built for ", held, ", and the ", gpu.name, " is ", arch,

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from benchmarks.gpu import results, run, session
-from benchmarks.gpu.stages import STAGES
+from benchmarks.gpu.stages import STAGES, shares
 from export.kernels import tiles
 from export.plan import isolated
 from runtime import _core
@@ -148,6 +148,12 @@ def test_a_stage_ends_its_session_when_the_run_is_killed():
             assert not session.members(stage.pid)
         finally:
             session.kill(stage.pid)
+
+
+def test_a_tuner_that_is_named_gets_the_extra_time():
+    assert shares(["tune", "race-again"], 1500, chosen=True) == {"tune": 1205, "race-again": 295}
+    doubled = shares(list(STAGES), 1020, chosen=False)
+    assert doubled == {name: 2 * stage.seconds for name, stage in STAGES.items()}
 
 
 def test_the_default_limits_add_up_to_under_nine_minutes():

@@ -107,6 +107,8 @@ PRODUCT = """wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%f1, %f2, %f3, %
 WAIT, BARRIER = "wgmma.wait_group.sync.aligned 0;", "bar.sync 0;"
 OVERWRITE = "st.shared.b32 [global_smem], 0;"
 FIRST_WORD, OWN_WORD = "ld.global.b32 %r2, [%rd1];", "st.global.b32 [%rd2], %r2;"
+FENCED = f"setp.lt.u32 %p1, %r1, 32; @%p1 {OVERWRITE} @{{}}%p1 fence.proxy.async.shared::cta;"
+FENCED += BARRIER + PRODUCT.replace("{", "{{").replace("}", "}}")
 SKIP = "setp.lt.u32 %p1, %r1, 40; @%p1 bra $L1;"
 
 
@@ -115,6 +117,10 @@ SKIP = "setp.lt.u32 %p1, %r1, 40; @%p1 bra $L1;"
     [
         (PRODUCT + WAIT + BARRIER + OVERWRITE, PRODUCT + BARRIER + OVERWRITE, "still reads"),
         (PRODUCT + WAIT + BARRIER + OVERWRITE, PRODUCT + WAIT + OVERWRITE, "race between warps"),
+        (PRODUCT + WAIT + "mov.b32 %f2, 0;", PRODUCT + "mov.b32 %f2, 0;", "still needs"),
+        (PRODUCT + WAIT + "mov.b32 %r1, 0;", PRODUCT + "mov.b32 %r1, 0;", "still needs"),
+        (FENCED.format(""), FENCED.format("!"), "no fence after the store"),
+        (BARRIER, "bar.sync 1;", "only barrier 0"),
         (FIRST_WORD + BARRIER + OWN_WORD, FIRST_WORD + OWN_WORD, "between warps in global"),
         (OVERWRITE, "st.shared.b32 [global_smem], %r1;", "between warps in shared"),
         (f"{SKIP} $L1: {BARRIER}", f"{SKIP} {BARRIER} $L1: {BARRIER}", "never reach"),

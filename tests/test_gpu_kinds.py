@@ -57,6 +57,7 @@ def default_export(tmp_path_factory):
     [
         (80, 12000, "sm_80"),
         (86, 12000, "sm_86"),
+        (87, 12020, PORTABLE),
         (89, 12020, "sm_89"),
         (90, 12020, "sm_90"),  # which cannot capture an overlapping launch
         (100, 12080, "sm_100"),
@@ -101,8 +102,8 @@ def test_the_exporter_checks_one_arch_on_its_gpu(
 @pytest.mark.parametrize(
     ("capability", "error", "advice"),
     [
-        (75, EngineError, r"is sm_75\. On this GPU, run dit\.plan .* or dit\.onnx"),
-        (70, EngineError, r"is sm_70\. On this GPU, run dit\.onnx"),
+        (75, EngineError, r"is sm_75; export dit\.plan .* or export dit\.onnx"),
+        (70, EngineError, r"is sm_70; export dit\.onnx"),
         (60, DeviceError, r"is sm_60, .* run dit\.onnx on the CPU"),
     ],
 )

@@ -1,5 +1,6 @@
 """The check of Hopper's machine code for register races."""
 
+import dataclasses
 import importlib.util
 import re
 from pathlib import Path
@@ -10,6 +11,7 @@ from export import kernels
 from export.kernels import compiler, engine, hazards, layers, tiles
 from export.kernels.compiler import Kernel, RegisterRace, compile_kernel
 from export.kernels.plugins import full_kernel
+from export.plan import ptx
 from export.plan.ptx import compile_plugin
 from runtime import EngineError
 from tests.models import SMALL, random_checkpoint
@@ -41,6 +43,7 @@ def listing(*lines):
         ((PRODUCT, f"@P0 {WAIT(0)}", "MOV R40, RZ"), "MOV"),
         ((PRODUCT, PRODUCT, WAIT(0)), None),
         ((PRODUCT, OTHER.replace("R44", "R24"), WAIT(0)), "HGMMA"),
+        ((PRODUCT.replace("R24, gsb0", "R32, gsb0"), WAIT(0)), "HGMMA"),
         # In the loop's next turn, and on a branch that skips the wait.
         (("LDS.64 R40, [R0]", PRODUCT, WAIT(1), "@P0 BRA 0x0", WAIT(0)), "LDS"),
         (("LDS.64 R40, [R0]", PRODUCT, WAIT(0), "@P0 BRA 0x0"), None),
@@ -97,3 +100,11 @@ def test_no_engine_holds_a_race(monkeypatch):
         kernels.build(random_checkpoint(**SMALL | {"mask": "causal"}), ["sm_90"])
     with pytest.raises(EngineError, match="with a race: planted"):
         compile_plugin(full_kernel(128, 2, 64, 0), "Named", "sm_90")
+
+
+def test_a_plugin_may_leave_no_product_running_since_others_assemble_it(monkeypatch):
+    code = compile_kernel(kernel := full_kernel(128, 2, 64, 0), "sm_90")
+    late = code.ptx.replace("wait_group.sync.aligned 0", "wait_group.sync.aligned 1")
+    monkeypatch.setattr(ptx, "compile_kernel", lambda *_: dataclasses.replace(code, ptx=late))
+    with pytest.raises(EngineError, match="leaves a product running"):
+        compile_plugin(kernel, "Named", "sm_90")

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import math
+import os
 import re
 import subprocess
 import sys
@@ -199,11 +201,33 @@ class ScriptedTrial:
         return self.choice.tokens if self.rows < 16 else 1 / self.choice.tokens
 
 
-def test_the_tuner_keeps_only_right_results_and_equal_bits():
+def test_the_tuner_keeps_only_right_results_and_equal_bits(tmp_path):
     trial = ScriptedTrial()
     choices = {"block": [trial.wrong, trial.reordered, trial.small, trial.large]}
-    variants = tune.search(trial, {"block": trial.small}, choices, tune.ROWS)
+    variants = tune.search(
+        trial, {"block": trial.small}, choices, tune.ROWS, tune.Timings(tmp_path / "t")
+    )
     assert variants == {1: {"block": trial.small}, 16: {"block": trial.large}}
+
+
+class CrashingTrial(ScriptedTrial):
+    def predict(self):
+        if self.choice == self.wrong:
+            os.abort()
+        return super().predict()
+
+
+def test_the_tuner_goes_on_after_a_setting_that_ends_its_process(capfd):
+    trial = CrashingTrial()
+    choices = {"block": [trial.large, trial.wrong, trial.small]}
+    variants, timings = tune.search_apart(
+        trial, {"block": trial.large}, choices, tune.ROWS, math.inf
+    )
+    assert variants == {1: {"block": trial.small}, 16: {"block": trial.large}}
+    assert timings.crashed() == {f"block with {trial.wrong}"}
+    assert capfd.readouterr().err.count("which crashed") == 1
+    with pytest.raises(EngineError, match="ended with status"):
+        tune.search_apart(trial, {"block": trial.wrong}, choices, tune.ROWS, math.inf)
 
 
 def rehearse(*command):
@@ -231,7 +255,8 @@ def test_the_benchmark_rehearses_without_reporting_times():
     ("gpu", "own"),
     [
         ((8, 0), ["sm_80"]),
-        ((8, 7), ["sm_80", "sm_86"]),
+        ((8, 6), ["sm_80", "sm_86"]),
+        ((8, 7), []),
         ((8, 9), ["sm_80", "sm_86", "sm_89"]),
         ((9, 0), ["sm_90"]),
         ((10, 3), ["sm_100"]),
@@ -247,9 +272,9 @@ def test_a_gpu_runs_the_cubins_of_its_major_version_up_to_its_own_or_else_ptx(gp
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("sm_75", r"sm_80 or later\. On sm_75, run dit\.plan .* or dit\.onnx"),
-        ("sm_70", r"On sm_70, run dit\.onnx"),
-        ("sm_60", "dit.onnx on the CPU"),
+        ("sm_75", r"sm_80 or later\. For sm_75, export dit\.plan .* dit\.onnx.* onnxruntime-gpu"),
+        ("sm_70", r"For sm_70, export dit\.onnx.* onnxruntime-gpu"),
+        ("sm_60", r"For sm_60, export dit\.onnx, which runs on the CPU\.$"),
         ("8.6", "such as sm_86 for 8.6"),
     ],
 )

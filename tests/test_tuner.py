@@ -79,10 +79,12 @@ def test_with_no_time_the_settings_in_use_remain(trial, monkeypatch):
 
 
 @pytest.mark.parametrize(("deadline", "tokens"), [(0, 128), (math.inf, 256)])
-def test_a_late_search_tries_only_the_settings_in_use(deadline, tokens):
+def test_a_late_search_tries_only_the_settings_in_use(deadline, tokens, tmp_path):
     trial = ScriptedTrial()
     choices = {"block": [trial.large, trial.small, Tiles(256)]}
-    variants = tune.search(trial, {"block": trial.large}, choices, tune.ROWS, deadline)
+    variants = tune.search(
+        trial, {"block": trial.large}, choices, tune.ROWS, tune.Timings(tmp_path / "t"), deadline
+    )
     assert variants == {1: {"block": trial.small}, 16: {"block": Tiles(tokens)}}
 
 

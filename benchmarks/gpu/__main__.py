@@ -16,7 +16,7 @@ with cli.needs_extra("export"):
     from benchmarks import machine
     from benchmarks.gpu import engines, results
     from benchmarks.gpu.run import Run
-    from benchmarks.gpu.stages import STAGES
+    from benchmarks.gpu.stages import STAGES, shares
     from benchmarks.job import Json
     from export.kernels.archs import archs_for
     from export.kernels.tiles import REFERENCE_CONFIGS
@@ -94,7 +94,7 @@ def main(began: float | None = None) -> None:
     ):
         output, shapes = args.output.resolve(), list(dict.fromkeys(shapes))
         run = Run(output, Path(work), found, args.rehearse, arch, shapes)
-        statuses = run.stages(names, began or time.monotonic(), seconds)
+        statuses = run.stages(shares(names, seconds, bool(args.stages)), began or time.monotonic())
     print((output / results.REPORT).read_text(encoding="utf-8"), end="")
     endings = zip(names, statuses, strict=True)
     if bad := [f"{n} {s}" for n, s in endings if s in (results.FAILED, results.UNFINISHED)]:

@@ -31,12 +31,10 @@ class Run:
     arch: str | None
     shapes: list[str]
 
-    def stages(self, names: list[str], began: float, seconds: float) -> list[str]:
+    def stages(self, shares: dict[str, float], began: float) -> list[str]:
         """Each gets its share of the time, and what those before it left. Return how they ended."""
-        scale = seconds / sum(STAGES[name].seconds for name in names)
         deadline, statuses = began, []
-        for name in names:
-            share = scale * STAGES[name].seconds
+        for name, share in shares.items():
             deadline += share
             stage = Stage(
                 name=name,

@@ -19,6 +19,7 @@ from benchmarks.table import case_name
 from export.kernels import tiles
 from export.kernels import tune as tuner
 from export.kernels.trial import Trial
+from export.plan import isolated
 
 RIVAL = "compile-fp16"
 TIMING_SECONDS = 2  # for each contender and case
@@ -45,10 +46,12 @@ def tune(stage: Stage) -> None:
     def tune_one(shape: str, seconds: float) -> str:
         deadline = time.monotonic() + seconds - COMPARISON_SECONDS
         trial = Trial(engines.CONFIGS[shape], arch, device)
-        entry = tuner.tune(trial, stage.threads, deadline)
+        tuned = tuner.tune(trial, stage.threads, deadline)
+        if not tuned.new:
+            raise isolated.TimedOut("there was no time to try any new setting")
         name = tiles.nearest_reference(trial.network.shape)
-        tiles.save_entry(Path(stage.output, results.TILES), arch, name, entry)
-        return f"{len(trial.compiled)} kernels compiled; saved as {name} for {arch}"
+        tiles.save_entry(Path(stage.output, results.TILES), arch, name, tuned.entry)
+        return f"{tuned}; saved as {name} for {arch}"
 
     for index, shape in enumerate(stage.shapes):
         seconds = stage.seconds_left() / (len(stage.shapes) - index)
@@ -121,8 +124,10 @@ def _race(stage: Stage, shapes: list[str], tuned: bool) -> None:
     )
     report = reportable(report, stage.rehearsal)
     entries = report["rows"] + report["studies"]
-    failed = [f"{case_name(e)}, {e['contender']}" for e in entries if "failure" in e]
-    detail = f"no time for {'; '.join(failed)}" if failed else "every contender's frames are right"
+    failed = [
+        f"{case_name(e)}, {e['contender']}: {e['failure']}" for e in entries if "failure" in e
+    ]
+    detail = "; ".join(failed) or "every contender's frames are right"
     stage.record("all timings", FAILED if failed else PASSED, detail)
 
 

@@ -19,15 +19,25 @@ class Definition:
     log: str
 
 
-# The race has enough for a slow compilation of its rival. The tuner takes all that is left over.
+# What a stage does not use passes on, and the tuner takes all that reaches it.
 STAGES = {
-    "parity": Definition(parity.run, 65, "checks.log"),
+    "parity": Definition(parity.run, 100, "checks.log"),
     "repeats": Definition(repeats.run, 20, "checks.log"),
-    "sanitizer": Definition(sanitizer.run, 35, "checks.log"),
-    "race": Definition(speed.race, 260, "race.log"),
-    "tune": Definition(speed.tune, 30, "tune.log"),
-    "race-again": Definition(speed.race_again, 100, "race.log"),
+    "sanitizer": Definition(sanitizer.run, 50, "checks.log"),
+    "race": Definition(speed.race, 210, "race.log"),
+    "tune": Definition(speed.tune, 45, "tune.log"),
+    "race-again": Definition(speed.race_again, 85, "race.log"),
 }
+
+
+def shares(names: list[str], seconds: float, chosen: bool) -> dict[str, float]:
+    """Each stage's part of `seconds`. If the tuner was `chosen` by name, it gets all the extra."""
+    needs: dict[str, float] = {name: STAGES[name].seconds for name in names}
+    if "race-again" in needs and "race" not in needs:  # it must then compile the rival itself
+        needs["race-again"] += STAGES["race"].seconds
+    if chosen and "tune" in needs:
+        needs["tune"] += max(seconds - sum(needs.values()), 0)
+    return {name: need * seconds / sum(needs.values()) for name, need in needs.items()}
 
 
 def main() -> None:

@@ -7,6 +7,7 @@
 #include <map>
 #include <tuple>
 
+#include "../gpu_advice.h"
 #include "backends.h"
 #include "graph.h"
 
@@ -51,17 +52,15 @@ std::string library_version() {
 void check_origin(const Json& built, const Device& gpu) {
   const int capability = 10 * gpu.major + gpu.minor;
   const std::string arch = "sm_" + std::to_string(capability);
-  const char* other_engine =
-      capability >= 80 ? "export dit.kernels" : "export dit.onnx, which runs on the CPU";
   if (capability < 75) {
     fail(Fault::engine, "TensorRT needs a GPU of sm_75 or later, and the ", gpu.name, " is ", arch,
-         "; ", other_engine);
+         "; ", other_engine(gpu));
   }
   if (built["library"].string() != "tensorrt") {
     fail(Fault::engine,
          "TensorRT-RTX built it, and the C library runs only plans of full TensorRT; install "
          "that and ",
-         kRebuild, ", or ", other_engine);
+         kRebuild, ", or ", other_engine(gpu));
   }
   if (const std::string& version = built["version"].string(); version != library_version()) {
     fail(Fault::engine, "it needs TensorRT ", version, ", and this is ", library_version(),

@@ -2,6 +2,7 @@
 
 import re
 
+from runtime.backends.tensorrt import OLDEST_FOR_TENSORRT, is_at_least, other_engine
 from runtime.errors import EngineError
 
 # Not machine code but PTX, which the driver compiles for any GPU from sm_80 on.
@@ -18,11 +19,12 @@ SHARED_LIMITS = {
     PORTABLE: 99 * 1024,
 }
 ARCHS = tuple(SHARED_LIMITS)
+_JETSONS = ((8, 7), (10, 1))  # NVIDIA does not promise that they run other GPUs' machine code
 
 
 def archs_for(major: int, minor: int) -> list[str]:
     """Those whose code a GPU of this compute capability runs, the best last."""
-    own = [f"sm_{major}{earlier}" for earlier in range(minor + 1)]
+    own = [f"sm_{major}{earlier}" for earlier in range(minor + 1) if (major, minor) not in _JETSONS]
     return [arch for arch in (PORTABLE, *own) if arch in ARCHS and major >= 8]
 
 
@@ -41,10 +43,6 @@ def arch_for(name: str) -> str:
 
 def alternatives(major: int, minor: int) -> str:
     """What works on a GPU that is too old for dit.kernels."""
-    if major < 7:
-        return f"No engine runs on sm_{major}{minor}: run dit.onnx on the CPU."
-    plan = "dit.plan with full TensorRT, or " if minor >= 5 else ""
-    return (
-        f"On sm_{major}{minor}, run {plan}dit.onnx with onnxruntime-gpu and --device cuda. "
-        "dit.onnx also runs on the CPU."
-    )
+    arch = f"sm_{major}{minor}"
+    plan = "export dit.plan with full TensorRT, or " * is_at_least(arch, OLDEST_FOR_TENSORRT)
+    return f"For {arch}, {plan}{other_engine(arch)}."

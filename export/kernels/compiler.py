@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib
 import math
+import os
 import re
 import subprocess
 import tempfile
@@ -150,8 +151,7 @@ def _assemble(code: Compiled, arch: str) -> bytes:
         return Path(cached).read_bytes()
     source = cache.put(code.ptx, f"{code.symbol}.ptx")
     with tempfile.NamedTemporaryFile() as file:
-        command = [ptxas.path, *flags, source, "-o", file.name]
-        done = subprocess.run(command, capture_output=True, text=True)
+        done = _run(ptxas.path, *flags, source, "-o", file.name)
         if done.returncode:
             raise EngineError(
                 f"ptxas {ptxas.version} cannot make code for {arch}. If your GPU is another, name "
@@ -167,5 +167,12 @@ def _dump(cubin: bytes, flag: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, flag, file.name]
-        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        done = _run(triton.knobs.nvidia.cuobjdump.path, flag, file.name)
+    done.check_returncode()
+    return done.stdout
+
+
+def _run(*command: str) -> subprocess.CompletedProcess[str]:
+    # Not the process's own environment, which Triton's settings change from other threads.
+    kept = {name: os.environ[name] for name in ("PATH", "TMPDIR") if name in os.environ}
+    return subprocess.run(command, env=kept, capture_output=True, text=True)

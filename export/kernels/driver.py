@@ -38,6 +38,9 @@ class Driver:
         self._library = ctypes.CDLL("libcuda.so.1")
         self._cubins = cubins
         self._functions: dict[str, c_void_p] = {}
+        version = c_int()
+        self._call("cuDriverGetVersion", byref(version))
+        self._can_overlap = version.value >= 12030  # older drivers cannot capture that
 
     def __call__(
         self, entry: Json, grid: tuple[int, int], values: Sequence[int | float], overlap: bool
@@ -52,7 +55,7 @@ class Driver:
             entry["shared"],
             torch.cuda.current_stream().cuda_stream,
             ctypes.pointer(attribute),
-            overlap,
+            overlap and self._can_overlap,
         )
         self._call("cuLaunchKernelEx", byref(config), self._function(entry), addresses, None)
 

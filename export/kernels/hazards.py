@@ -74,6 +74,8 @@ def find(sass: str) -> list[str]:
         if not product.is_product:
             continue
         sums, left = product.sums(), product.left_operand()
+        if product.operands[3 if left else 2] not in (product.operands[0], "RZ"):
+            races[product.address] = f"{product} moves its sums, which this check cannot follow"
         for other in _while_in_flight(code, places, start):
             # Products that add to the same sums take their turns.
             chained = other.is_product and other.sums() == sums

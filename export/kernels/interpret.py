@@ -122,7 +122,9 @@ class Interpreter:
             result = pickle.load(answers)
         except (EOFError, BrokenPipeError):
             status = self._process.wait()
-            raise EngineError(f"Triton's interpreter ended with status {status}") from None
+            raise EngineError(
+                f"the process that runs the kernels ended with status {status}"
+            ) from None
         if isinstance(result, Exception):
             raise result
         return result

@@ -2,11 +2,15 @@
 
 import argparse
 import itertools
+import json
 import math
 import multiprocessing
 import os
 import sys
+import tempfile
 import time
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +23,7 @@ from export.kernels.interpret import Interpreter
 from export.kernels.tiles import Settings, Tiles
 from export.kernels.trial import REHEARSAL_ARCH, REHEARSAL_CONFIG, Trial, gpu_arch
 from runtime import cli
-from runtime.errors import EngineError
+from runtime.errors import EngineError, RolloutError
 
 # The first and the last are tuned for. Those between place the change from one to the other.
 ROWS = (2, 4, 8, 16, 32, 64, 240)
@@ -29,6 +33,33 @@ COMPILER_SECONDS = 180
 
 Choices = dict[str, list[Tiles]]
 Key = tuple[str, Tiles]  # a kind of kernel, and a setting for it
+
+
+@dataclass(frozen=True)
+class Tuned:
+    entry: dict[str, Any]  # for the table
+    new: int  # how many settings were timed, beside those in use
+    candidates: int
+
+    def __str__(self) -> str:
+        return f"timed {self.new} new settings, of about {self.candidates}"
+
+
+class Timings:
+    """What a search has found. It is kept in a file, since a faulty kernel ends the process."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        # By setting, and then by rows. A setting has None from its launch until it has ended.
+        self.found: dict[str, dict[str, float] | None]
+        self.found = json.loads(path.read_text()) if path.exists() else {}
+
+    def keep(self, setting: str, times: dict[str, float] | None) -> None:
+        self.found[setting] = times
+        self.path.write_text(json.dumps(self.found))
+
+    def crashed(self) -> set[str]:
+        return {setting for setting, times in self.found.items() if times is None}
 
 
 def main() -> None:
@@ -46,7 +77,7 @@ def main() -> None:
     )
     args = parser.parse_args()
     if args.rehearse:
-        entry = tune(Trial(REHEARSAL_CONFIG, REHEARSAL_ARCH, "cpu"), args.jobs)
+        entry = tune(Trial(REHEARSAL_CONFIG, REHEARSAL_ARCH, "cpu"), args.jobs).entry
         print(tiles.table_text(entry), end="")
         _say("This was a rehearsal: these settings mean nothing, and the table is unchanged.")
         return
@@ -54,21 +85,45 @@ def main() -> None:
     arch = gpu_arch()
     for name, config in tiles.REFERENCE_CONFIGS.items():
         _say(f"{name} on {torch.cuda.get_device_name()}")
-        tiles.save_entry(tiles.TABLE, arch, name, tune(Trial(config, arch, "cuda"), args.jobs))
+        tuned = tune(Trial(config, arch, "cuda"), args.jobs)
+        tiles.save_entry(tiles.TABLE, arch, name, tuned.entry)
+        _say(f"  {tuned}")
     print(f"wrote the settings for {arch} to {tiles.TABLE}")
 
 
-def tune(trial: Trial, jobs: int, deadline: float = math.inf) -> dict[str, Any]:
-    """A table entry with the best settings found by `deadline`, a `time.monotonic` value."""
+def tune(trial: Trial, jobs: int, deadline: float = math.inf) -> Tuned:
+    """The best settings found by `deadline`, a `time.monotonic` value."""
     rehearsal = trial.device == "cpu"
-    start, choices = compile_choices(trial, jobs, 2 if rehearsal else None, _part(deadline, 2))
-    if rehearsal:
-        with Interpreter() as process:
-            variants = process.call(search, trial, start, choices, REHEARSAL_ROWS, deadline)
-    else:
-        variants = search(trial, start, choices, ROWS, deadline)
+    start, choices = compile_choices(trial, jobs, 3 if rehearsal else None, _part(deadline, 2))
+    rows = REHEARSAL_ROWS if rehearsal else ROWS
+    variants, timings = search_apart(trial, start, choices, rows, deadline)
     gpu = None if rehearsal else torch.cuda.get_device_name()
-    return tiles.table_entry(variants, trial.network.shape, gpu)
+    in_use = variants_for(trial.network, trial.arch).values()
+    old = {_title(*pair) for settings in in_use for pair in settings.items()}
+    return Tuned(
+        tiles.table_entry(variants, trial.network.shape, gpu),
+        len(timings.found.keys() - timings.crashed() - old),
+        sum(len(tiles.candidates(kind)) for kind in start),
+    )
+
+
+def search_apart(
+    trial: Trial, start: Settings, choices: Choices, rows: tuple[int, ...], deadline: float
+) -> tuple[dict[int, Settings], Timings]:
+    """`search` in a process of its own, which begins again after each setting that crashes it."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "timings.json")
+        while True:
+            before = Timings(path)
+            try:
+                # All is compiled by now, so this process serves a GPU as well as a rehearsal.
+                with Interpreter() as process:
+                    variants = process.call(search, trial, start, choices, rows, before, deadline)
+                return variants, Timings(path)
+            except RolloutError:
+                if not (culprits := Timings(path).crashed() - before.crashed()):
+                    raise
+                _say(f"  going on without {culprits.pop()}, which crashed")
 
 
 def compile_choices(
@@ -127,14 +182,15 @@ def search(
     start: Settings,
     choices: Choices,
     rows: tuple[int, ...],
+    timings: Timings,
     deadline: float = math.inf,
 ) -> dict[int, Settings]:
     """The settings for each least number of rows. All of them give the same bits.
 
     The comparison of the two winners comes after the deadline, and takes two timings a batch size.
     """
-    many = _fastest(trial, start, choices, rows[-1], _part(deadline, 2), same_bits=False)
-    few = _fastest(trial, many, choices, rows[0], deadline, same_bits=True)
+    many = _fastest(trial, start, choices, rows[-1], timings, _part(deadline, 2), same_bits=False)
+    few = _fastest(trial, many, choices, rows[0], timings, deadline, same_bits=True)
     # The change comes at the least batch from which the settings for many rows always win.
     threshold = 1
     for count, larger in itertools.pairwise(rows):
@@ -147,24 +203,41 @@ def search(
 
 
 def _fastest(
-    trial: Trial, start: Settings, choices: Choices, rows: int, deadline: float, same_bits: bool
+    trial: Trial,
+    start: Settings,
+    choices: Choices,
+    rows: int,
+    timings: Timings,
+    deadline: float,
+    same_bits: bool,
 ) -> Settings:
     """Vary one kernel at a time, keeping only settings with which the whole network is right."""
     best = dict(start)
     bits, _ = _step(trial, start, rows)  # which also raises an idle GPU's clocks
+
+    def measure(kind: str, choice: Tiles) -> float:
+        runner = trial.runner({1: best | {kind: choice}}, rows)
+        v = runner.predict()
+        if not trial.is_right(v):
+            _say(f"  wrong result from {_title(kind, choice)}")
+        elif not same_bits or torch.equal(v, bits):
+            return trial.time_launches(runner, runner.launches(kind))
+        return math.inf
+
     for index, (kind, options) in enumerate(choices.items()):
         times: dict[Tiles, float] = {}
         until = _part(deadline, len(choices) - index)
         for choice in dict.fromkeys([start[kind], *options]):
+            title = _title(kind, choice)
+            known = timings.found.get(title, {})
             # The first two include the settings in use, so a late search loses nothing.
-            if times and choice not in options[:2] and time.monotonic() > until:
-                break
-            runner = trial.runner({1: best | {kind: choice}}, rows)
-            v = runner.predict()
-            if not trial.is_right(v):
-                _say(f"  wrong result from {kind} with {choice}")
-            elif not same_bits or torch.equal(v, bits):
-                times[choice] = trial.time_launches(runner, runner.launches(kind))
+            late = bool(times) and choice not in options[:2] and time.monotonic() > until
+            if known is not None and str(rows) not in known and not late:
+                timings.keep(title, None)
+                known[str(rows)] = measure(kind, choice)
+                timings.keep(title, known)
+            if known and known.get(str(rows), math.inf) < math.inf:
+                times[choice] = known[str(rows)]
         if not times:
             raise EngineError(f"no setting of the {kind} kernel matches PyTorch")
         best[kind] = min(times, key=times.__getitem__)
@@ -175,6 +248,10 @@ def _fastest(
                 f"the best of {len(times)}"
             )
     return best
+
+
+def _title(kind: str, choice: Tiles) -> str:
+    return f"{kind} with {choice}"
 
 
 def _part(deadline: float, parts: int) -> float:

@@ -26,6 +26,9 @@ def compile_plugin(kernel: Kernel, symbol: str, arch: str) -> Launch:
             f"attention with heads of {kernel.constants['HEAD_SIZE']} needs {compiled.shared} "
             f"bytes of shared memory, and a TensorRT plugin gets {SHARED_LIMIT}"
         )
+    # The check for register races has seen our assembler's code, and TensorRT will make its own.
+    if re.search(r"wgmma\.wait_group\S*\s+[1-9]", compiled.ptx):
+        raise EngineError("the attention kernel leaves a product running, which is not safe here")
     # TensorRT passes the inputs, then any scalars, then the output.
     ptx = strip_parameters(compiled.ptx, len(kernel.types))
     ptx = re.sub(rf"\b{compiled.symbol}(?=\b|_param_)", symbol, ptx)

@@ -31,8 +31,8 @@ INSTALL = {
 }
 # TensorRT-RTX also knows sm_75, but has no fp32 products there, and the graph needs some.
 RTX_ARCHS = ("sm_80", "sm_86", "sm_89", "sm_120", "sm_121")
-# The oldest compute capabilities that full TensorRT and our Triton kernels support.
-OLDEST_FOR_TENSORRT, OLDEST_FOR_KERNELS = 75, 80
+# The oldest compute capabilities that our core, full TensorRT and our Triton kernels support.
+OLDEST_FOR_THE_CORE, OLDEST_FOR_TENSORRT, OLDEST_FOR_KERNELS = 70, 75, 80
 REBUILD = "Build it here with: python -m export MODEL --output dit.plan"
 
 # A plan with a cache has a profile for each pass. The first writes it, and the second reads it.
@@ -109,7 +109,8 @@ def other_engine(arch: str | None) -> str:
     """What to do on a GPU that can have no plan. None is any GPU of `RTX_ARCHS`."""
     if arch is None or is_at_least(arch, OLDEST_FOR_KERNELS):
         return "export dit.kernels"
-    return "export dit.onnx, which runs on the CPU"
+    on_gpu = ", and on that GPU with onnxruntime-gpu" * is_at_least(arch, OLDEST_FOR_THE_CORE)
+    return f"export dit.onnx, which runs on the CPU{on_gpu}"
 
 
 def check_arch(name: str, arch: str) -> None:

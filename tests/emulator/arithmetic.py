@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.emulator.machine import TYPES, Sums, instruction
+from tests.emulator.machine import TYPES, Busy, instruction
 from tests.emulator.memory import Fault
 
 INTEGER = "([bus](?:16|32|64))"
@@ -97,11 +97,12 @@ def move(m, kind, to, source):
         parts = m.get(source, kind)[:, None].copy().view(f"u{TYPES[kind].itemsize // len(to)}")
         for name, values in zip(to, parts.T, strict=True):
             m.put(name, values.copy())
-    else:
-        m.put(to, m.get(source, kind, unfinished=True))
+    elif type(sums := m.registers.get(source)) is Busy and sums.filled:
         # The assembler makes these one register, so a product may go on filling it.
-        if type(sums := m.registers.get(source)) is Sums:
-            m.registers[to] = Sums(m.registers[to], np.where(m.mask, sums.group, -1))
+        m.put(to, m.get(source, kind, unfinished=True), unfinished=True)
+        m.registers[to] = Busy(m.registers[to], np.where(m.mask, sums.group, -1), True)
+    else:
+        m.put(to, m.get(source, kind))
 
 
 @instruction(r"cvt(\.rn)?\.(f16|f32|f64)\.([fus](?:16|32|64))")

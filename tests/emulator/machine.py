@@ -73,11 +73,12 @@ def _offsets(sizes):
 
 
 @dataclass(frozen=True)
-class Sums:
-    """A register that a product fills in the background."""
+class Busy:
+    """A register that a product uses in the background."""
 
     values: np.ndarray
     group: np.ndarray  # for each thread, the group of products that must be waited for
+    filled: bool  # whether it takes the sums. If not it is an operand, and may be read
 
 
 class Machine:
@@ -161,13 +162,22 @@ class Machine:
             if (name, kind) not in self.constants:
                 self.constants[name, kind] = self._constant(name, dtype)
             return self.constants[name, kind]
-        if type(values) is Sums:
-            if not unfinished and (self.mask & (values.group >= self.finished_products)).any():
+        if type(values) is Busy:
+            if values.filled and not unfinished and self._is_in_use(values):
                 raise Fault("a product in flight has not yet filled this register")
             values = values.values
         return values.view(dtype) if values.itemsize == dtype.itemsize else values.astype(dtype)
 
-    def put(self, name, values):
+    def _is_in_use(self, busy):
+        return (self.mask & (busy.group >= self.finished_products)).any()
+
+    def put(self, name, values, unfinished=False):
+        if (
+            type(old := self.registers.get(name)) is Busy
+            and not unfinished
+            and self._is_in_use(old)
+        ):
+            raise Fault("a product in flight still needs this register")
         if self.mask is not self.everyone:
             bits = "pred" if values.dtype == bool else f"b{8 * values.itemsize}"
             values = np.where(self.mask, values, self.get(name, bits, True).view(values.dtype))
@@ -200,6 +210,8 @@ def end(m):
 
 @instruction(r"(?:bar|barrier)\.sync")
 def barrier(m, number):
+    if number != "0":
+        raise Fault("the emulator knows only barrier 0")
     if m.mask is m.everyone:
         return m.order_memory()
     after, arrived = m.next, m.mask | m.at_barrier.get(m.next, False)

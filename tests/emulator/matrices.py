@@ -6,7 +6,7 @@ row g. Products are taken in float64, so that their order does not matter.
 
 import numpy as np
 
-from tests.emulator.machine import Sums, instruction
+from tests.emulator.machine import Busy, instruction
 from tests.emulator.memory import ACTORS, Fault
 from tests.emulator.transfers import fill, shared_access, store_shared
 
@@ -30,7 +30,7 @@ def add_to_sums(m, product, old, new):
     parts = product.reshape(len(product), 2, 8, -1, 4, 2).transpose(3, 1, 5, 0, 2, 4)
     sums = (parts.reshape(len(new), -1) + old).astype(np.float32)
     for name, values in zip(new, sums, strict=True):
-        m.put(name, values)
+        m.put(name, values, unfinished=True)
 
 
 @instruction(r"(ld|st)matrix\.sync\.aligned\.m8n8\.x[124](\.trans)?\.shared\.b16")
@@ -96,7 +96,8 @@ def start_product(m, sums, a, b, keep, scale_a, scale_b, *transposed):
     old = np.where(m.get(keep, "pred"), [m.get(name, "f32", unfinished=True) for name in sums], 0)
     add_to_sums(m, product.reshape(-1, 16, 2 * len(sums)), old, sums)
     group = np.where(m.mask, m.products.closed, -1)
-    m.registers |= {name: Sums(m.registers[name], group) for name in sums}
+    for name in sums + (a if isinstance(a, list) else []):
+        m.registers[name] = Busy(m.get(name, "b32", unfinished=True), group, name in sums)
 
 
 @instruction(r"wgmma\.(fence|commit_group)\.sync\.aligned")

@@ -90,7 +90,8 @@ class Shared(Region):
     def __init__(self, blocks, size):
         self.size, self.stride = size, -(-size // 16) * 16
         super().__init__("shared memory", np.full(blocks * self.stride // CELL, 0xFFFF, np.uint16))
-        self.copying, self.unfenced = np.zeros((2, len(self.cells)), bool)
+        self.copying = np.zeros(len(self.cells), bool)
+        self.unfenced = np.zeros(len(self.cells), np.uint8)  # 1 + the warp that stored, or 0
         self.multiplying = np.zeros(len(self.cells), np.uint8)  # how many products read a cell
 
     def access(self, addresses, size, actors, written=None):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.emulator.machine import TYPES, instruction
-from tests.emulator.memory import CELL, Fault
+from tests.emulator.memory import ACTORS, CELL, Fault
 
 VECTOR = r"(?:\.v[24])?\.([busf](?:16|32|64))"
 
@@ -38,7 +38,7 @@ def shared_access(m, place, size, threads, written=None):
 def store_shared(m, place, threads, cells):
     access = shared_access(m, place, CELL * cells.shape[1], threads, cells)
     m.shared.store(access)
-    access.set(m.shared.unfenced, True)
+    access.set(m.shared.unfenced, 1 + access.actors[:, None] % ACTORS)
 
 
 def fill(m, names, values):
@@ -90,7 +90,7 @@ def start_copy(m, to, source, size, source_size=None):
     access = shared_access(m, to, size, m.running, cells[m.running])
     m.shared.store(access)
     access.set(m.shared.copying, True)
-    access.set(m.shared.unfenced, False)
+    access.set(m.shared.unfenced, 0)
     m.copies.start(m.threads[m.running], access)
 
 
@@ -108,5 +108,7 @@ def wait_for_copies(m, groups_left):
 
 @instruction(r"fence\.proxy\.async\.shared::cta")
 def fence(m):
-    """Lets the tensor cores see what ordinary stores have written."""
-    m.shared.unfenced.reshape(len(m.blocks), -1)[m.mask.reshape(len(m.blocks), -1).any(1)] = False
+    """Lets the tensor cores see what this warp's ordinary stores have written."""
+    cells = np.flatnonzero(m.shared.unfenced)
+    warps = CELL * cells // m.shared.stride * ACTORS + m.shared.unfenced[cells] - 1
+    m.shared.unfenced[cells[np.isin(warps, m.actors[m.mask])]] = 0
