@@ -56,7 +56,8 @@ class OpenVino(CpuBackend):
         self, count: int, threads_each: int, levels: list[float], frames: int
     ) -> list[RowRunner]:
         def chain(kind: str) -> Chain:
-            return Chain(self._compile(kind, frames, count, threads_each))
+            parts = self._compile(kind, frames, count, threads_each)
+            return Chain(parts, {*graph.INPUTS, *self.cache})
 
         def runner() -> RowRunner:
             last = chain("split" if self.bf16 else "whole")
@@ -146,13 +147,14 @@ class Request:
 class Chain:
     """Runs a model's parts in turn."""
 
-    def __init__(self, parts: list[ov.CompiledModel]) -> None:
+    def __init__(self, parts: list[ov.CompiledModel], inputs: set[str]) -> None:
         self.steps: list[Request] = []
         carried: list[ov.Tensor] = []
         for part in parts:
-            named = len(part.inputs) - len(carried)
-            step = Request(part, {port.any_name: port for port in part.inputs[:named]})
-            for index, tensor in enumerate(carried, named):
+            # A port also takes the names of the nodes that were folded into it.
+            named = {name: port for port in part.inputs for name in port.names & inputs}
+            step = Request(part, named)
+            for index, tensor in enumerate(carried, len(part.inputs) - len(carried)):
                 step.request.set_input_tensor(index, tensor)
             self.steps.append(step)
             carried = step.request.output_tensors
