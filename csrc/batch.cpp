@@ -7,6 +7,8 @@ namespace dro {
 namespace {
 
 constexpr double kQuarterTurn = 1.5707963267948966;
+// No window starts this late, so a hindcast's noise is its own.
+constexpr uint32_t kHindcastStart = uint32_t(1) << 31;
 
 bool is_dense(const Frames& frames, const Spec& spec, int count) {
   const int64_t sizes[] = {count, int64_t(spec.channels.size()), spec.nx, spec.ny};
@@ -124,8 +126,13 @@ const std::function<void()>& Batch::window_for(int count, int horizon) {
 
 void Batch::assign(int slot, const Trajectory& t) {
   float* history = histories_.get() + (size_t(side_) * capacity + slot) * history_size();
-  slots_.get()[slot] = {t.context, history,           t.rule.tau,         t.key,
-                        t.start,   t.rule.fixed_step, uint32_t(t.horizon)};
+  const uint32_t start = t.awaits_hindcast() ? t.start | kHindcastStart : t.start;
+  const bool has_fit = t.rule.withheld() == Withheld::none;
+  // A rollout that an earlier release began goes on with the frames that it would have had.
+  const bool floored = t.withheld != Withheld::old_run;
+  slots_.get()[slot] = {
+      t.context,           history,          t.rule.tau, t.key,  start, t.rule.fixed_step,
+      uint32_t(t.horizon), t.hindcast_order, has_fit,    floored};
   horizons_[slot] = t.horizon;
 }
 
@@ -143,22 +150,61 @@ void Batch::launch(int count) {
   side_ ^= 1;
 }
 
+const float* Batch::field_report(int slot, int channel) const {
+  return uncertainty(slot) + first_field_entry(window_) + channel * field_entries(window_);
+}
+
+void Batch::check_strays(int slot, Trajectory& trajectory) const {
+  const float* strays = uncertainty(slot) + spec.future;
+  if (*std::max_element(strays, strays + spec.context) == 0) return;
+  trajectory.gathered = INFINITY;
+  trajectory.withhold(Withheld::out_of_range);
+}
+
+Miss Batch::hindcast_miss(int slot, int channel) const {
+  return spec.scales[channel].constant ? Miss{} : measure_miss(field_report(slot, channel));
+}
+
+void Batch::judge_hindcast(int slot, Trajectory& trajectory) const {
+  check_strays(slot, trajectory);
+  const float* limit = trajectory.rule.calibration->hindcast_limits.data();
+  for (int channel = 0; channel < int(spec.channels.size()); ++channel) {
+    for (const float measure : hindcast_miss(slot, channel)) {
+      if (measure <= *limit++) continue;
+      trajectory.gathered = INFINITY;
+      trajectory.withhold(Withheld::hindcast);
+    }
+  }
+  trajectory.hindcast_order = -1;
+  trajectory.context = slots_.get()[slot].history;  // since another trajectory may take the slot
+}
+
+// The gathered uncertainty matters most to the field that is smallest, in normalised units.
+double Batch::estimate_error(int slot, int lead, const Trajectory& trajectory) const {
+  if (trajectory.rule.withheld() != Withheld::none) return NAN;
+  double smallest = INFINITY;
+  for (int channel = 0; channel < int(spec.channels.size()); ++channel) {
+    if (!spec.scales[channel].constant)
+      smallest = std::min<double>(smallest, field_report(slot, channel)[lead]);
+  }
+  const Calibration& fit = *trajectory.rule.calibration;
+  return fit.error_gain * std::pow(trajectory.gathered / std::sqrt(smallest), fit.error_power);
+}
+
 Outcome Batch::accept(int slot, Trajectory& trajectory, FrameReport* reports) const {
   const float* spread = uncertainty(slot);
   const float* history = slots_.get()[slot].history;
-  const float* strays = spread + spec.future;
-  const int step = int(strays[spec.context]);
-  if (*std::max_element(strays, strays + spec.context) > 0) trajectory.gathered = INFINITY;
-  const std::optional<Calibration>& fit = trajectory.rule.calibration;
+  const int step = int(spread[report_size(window_) - 1]);
+  check_strays(slot, trajectory);
   const float before = trajectory.gathered;
   int finite = 0;
   for (; finite < step && std::isfinite(spread[finite]); ++finite) {
-    // It never falls, so trust that is lost stays lost.
-    const float gathered = trajectory.gathered =
-        std::max(trajectory.gathered, before + spread[finite]);
-    const double error =
-        fit && fit->error_gain > 0 ? fit->error_gain * std::pow(gathered, fit->error_power) : NAN;
-    reports[finite] = {spread[finite], gathered, float(error), step, fit && error < fit->tolerance};
+    trajectory.gathered = std::max(trajectory.gathered, before + spread[finite]);
+    const double error = estimate_error(slot, finite, trajectory);
+    if (trajectory.withheld == Withheld::none && !(error < trajectory.rule.calibration->tolerance))
+      trajectory.withheld = Withheld::uncertain;
+    reports[finite] = {spread[finite], trajectory.gathered, float(error), step,
+                       int32_t(trajectory.withheld)};
   }
   trajectory.context = history + step * spec.frame_size();
   trajectory.start += step;
@@ -201,13 +247,14 @@ void Batch::read_samples(int slot, float* to) {
   const size_t each = horizon(slot) * spec.frame_size(), size = samples * each;
   for (int sample = 0; sample < samples; ++sample)
     copies_->copy(to + sample * each, sample_frame(window_, slot, sample, 0), each * sizeof(float));
+  const Slot& s = slots_.get()[slot];
   float* last = staging_.get();
-  copies_->copy(last, last_context_frame(window_, slots_.get()[slot].history),
-                spec.frame_size() * sizeof(float));
+  copies_->copy(last, last_context_frame(window_, s, s.history), spec.frame_size() * sizeof(float));
   copies_->wait();
   for (size_t i = 0; i < size; ++i) {
     const size_t channel = i / window_.cells % spec.channels.size();
-    to[i] = physical(window_, to[i], spec.scales[channel], last, uint32_t(i % spec.frame_size()));
+    to[i] =
+        predicted(window_, s, to[i], spec.scales[channel], last, uint32_t(i % spec.frame_size()));
   }
 }
 

@@ -13,9 +13,9 @@ constexpr int64_t kMaxFrames = 100'000'000;
 struct FrameReport {
   float uncertainty;
   float gathered;        // uncertainty since the last real frame; infinite once a context strays
-  float error_estimate;  // relative; NaN if the engine is not calibrated for it
+  float error_estimate;  // of the worst field; NaN if the engine has no trust fit
   int32_t step;          // 0 if the frame is not finite
-  int32_t trusted;
+  int32_t withheld;      // a `Withheld`, which is 0 if the frame is trusted
 };
 
 // All there is to a trajectory between two windows.
@@ -26,6 +26,19 @@ struct Trajectory {
   float gathered = 0;
   int horizon = rule.horizon;      // how many frames the next window predicts
   const float* context = nullptr;  // C frames in physical units, in the device's memory
+  Withheld withheld = rule.withheld();
+  int hindcast_order = -1;  // unless the next window is a hindcast
+
+  // Starts trust anew, from a context of real frames.
+  void observe() {
+    gathered = 0;
+    withheld = rule.withheld();
+    hindcast_order = withheld == Withheld::none ? rule.calibration->hindcast_order : -1;
+  }
+  bool awaits_hindcast() const { return hindcast_order >= 0; }
+  void withhold(Withheld reason) {
+    if (withheld == Withheld::none) withheld = reason;
+  }
 };
 
 // What one window gave one trajectory. It stays valid until the window after next is launched.
@@ -59,6 +72,9 @@ class Batch {
   void wait() { stream_->wait(); }
   // Moves the trajectory on, and writes a report for each accepted frame.
   Outcome accept(int slot, Trajectory& trajectory, FrameReport* reports) const;
+  // In place of `accept`, if the trajectory awaited a hindcast. Its frames are left as they were.
+  void judge_hindcast(int slot, Trajectory& trajectory) const;
+  Miss hindcast_miss(int slot, int channel) const;
 
   // The last window's horizon n, its uncertainty (n,), and its samples (K, n, frame) in physical
   // units.
@@ -81,6 +97,9 @@ class Batch {
  private:
   size_t context_size() const { return spec.context * spec.frame_size(); }
   size_t history_size() const { return (spec.context + spec.future) * spec.frame_size(); }
+  const float* field_report(int slot, int channel) const;
+  void check_strays(int slot, Trajectory& trajectory) const;
+  double estimate_error(int slot, int lead, const Trajectory& trajectory) const;
   int padded(int count) const;
   int frames_for(int horizon) const;
   void enqueue_window(int count, int frames);

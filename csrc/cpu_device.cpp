@@ -24,10 +24,10 @@ void fill_noise(Key key, uint32_t start, uint32_t lead, uint32_t sample, int qua
     normal_quad(key, start, lead, sample, quad, to + 4 * quad);
 }
 
-// Calls work(i, channel, lane) for each element of a frame, in runs that vectorise.
+// Calls work(i, channel, lane) for elements `from` to `to` - 1 of a frame, in runs that vectorise.
 template <class Work>
-DRO_SHARED void each_element(const Window& w, Work work) {
-  for (size_t first = 0, end; first < w.frame_size; first = end) {
+DRO_SHARED void each_element(const Window& w, size_t from, size_t to, Work work) {
+  for (size_t first = from, end; first < to; first = end) {
     const size_t index = first / w.cells, base = first / kLanes * kLanes;
     const Channel channel = w.channels[index];
     end = std::min((index + 1) * w.cells, base + kLanes);
@@ -36,9 +36,11 @@ DRO_SHARED void each_element(const Window& w, Work work) {
 }
 
 DRO_SHARED void measure_entry(const Window w, uint32_t slot, uint32_t entry) {
+  if (!entry_is_used(w, slot, entry)) return;
   double lanes[kLanes] = {};
-  sum_entry(w, slot, entry, [&](auto share) {
-    each_element(w, [&](size_t i, const Channel& c, size_t lane) { lanes[lane] += share(i, c); });
+  sum_entry(w, slot, entry, [&](size_t first, size_t end, auto term) {
+    each_element(w, first, end,
+                 [&](size_t i, const Channel& c, size_t lane) { lanes[lane] += term(i, c); });
   });
   for (uint32_t half = kLanes / 2; half > 0; half /= 2) {
     for (uint32_t lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
@@ -97,7 +99,8 @@ class CpuStream final : public Stream {
       const Window own = w;  // which no store can change
       if (frame == 0) report_step(own, slot);
       advance_frame(own, slot, frame, [&](auto write) {
-        each_element(own, [&](size_t i, const Channel& c, size_t) { write(i, c); });
+        each_element(own, 0, own.frame_size,
+                     [&](size_t i, const Channel& c, size_t) { write(i, c); });
       });
     });
   }

@@ -1,10 +1,13 @@
 // What the core needs of the CPU or of a GPU.
 #pragma once
 
+#include <unistd.h>
+
 #include <functional>
 #include <memory>
 #include <string>
 
+#include "error.h"
 #include "frames.h"
 #include "window.h"
 
@@ -65,13 +68,25 @@ class Device : public std::enable_shared_from_this<Device> {
 
   bool is_gpu() const { return ordinal >= 0; }
 
+  // CUDA's state does not survive a fork.
+  void check_process() const {
+    if (!is_gpu() || opened_by == getpid()) return;
+    fail(Fault::device,
+         "a GPU engine cannot run in a process that was forked after the GPU was opened; use "
+         "multiprocessing's 'spawn' start method, or fork first and open the engine in each child");
+  }
+
+  const pid_t opened_by = getpid();
   int ordinal = -1, major = 0, minor = 0;
   std::string name = "cpu";
 };
 
 class Entered {
  public:
-  explicit Entered(Device& device) : device_(device) { device.enter(); }
+  explicit Entered(Device& device) : device_(device) {
+    device.check_process();
+    device.enter();
+  }
   ~Entered() { device_.leave(); }
   Entered(const Entered&) = delete;
   Entered& operator=(const Entered&) = delete;

@@ -81,7 +81,7 @@ StepRule Engine::step_rule(std::optional<double> tau, std::optional<int64_t> ste
          "short windows need a causal engine, and this one predicts whole windows; leave them off, "
          "or export a model that was trained with --mask causal");
   }
-  if (const Calibration* found = spec.calibration(rule.ddim_steps)) rule.calibration = *found;
+  rule.calibration = spec.calibration(rule.ddim_steps);
   if (!tau && !step && rule.calibration && rule.calibration->step) step = rule.calibration->step;
   if (tau || (!step && rule.calibration)) {
     rule.tau = tau ? *tau : rule.calibration->tau;

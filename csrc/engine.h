@@ -22,7 +22,12 @@ struct StepRule {
   int ddim_steps = 0;
   int horizon = 0;             // how many frames the first window after real frames predicts
   bool short_windows = false;  // whether later horizons follow the steps
-  std::optional<Calibration> calibration;
+  const Calibration* calibration = nullptr;  // the engine's own
+
+  // Why no frame is trusted under this rule, if none is.
+  Withheld withheld() const {
+    return calibration ? calibration->withheld() : Withheld::uncalibrated;
+  }
 };
 
 class Engine {

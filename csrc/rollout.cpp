@@ -51,22 +51,47 @@ void Rollout::append(const Frames& frames, int64_t count, int kept) {
                        fresh * size * sizeof(float));
   batch->copies().wait();
   trajectory_.context = past_ = own_.get();
-  trajectory_.gathered = 0;
+  trajectory_.observe();
   trajectory_.horizon = trajectory_.rule.horizon;
   held_ = kept + fresh;
   waiting_ = {};
 }
 
-int Rollout::ready() {
+void Rollout::check_context() const {
   if (held_ < batch->spec.context) {
     fail(Fault::input, "the rollout has ", held_, " of the ", batch->spec.context,
          " frames of context that it needs");
   }
+}
+
+void Rollout::run_window(const Trajectory& trajectory) {
+  Entered entered(*batch->engine->device);
+  batch->assign(0, trajectory);
+  batch->launch(1);
+  batch->wait();
+}
+
+std::vector<Miss> Rollout::hindcast(int order) {
+  check_context();
+  if (batch->spec.context < 2) fail(Fault::input, "a hindcast needs two frames of context");
+  check_range("the hindcast's order", order, 0, batch->spec.highest_hindcast_order());
+  Trajectory trial = trajectory_;
+  trial.hindcast_order = order;
+  run_window(trial);
+  std::vector<Miss> misses;
+  for (int channel = 0; channel < int(batch->spec.channels.size()); ++channel)
+    misses.push_back(batch->hindcast_miss(0, channel));
+  return misses;
+}
+
+int Rollout::ready() {
+  check_context();
+  if (trajectory_.awaits_hindcast()) {
+    run_window(trajectory_);
+    batch->judge_hindcast(0, trajectory_);
+  }
   if (window_is_spent()) {
-    Entered entered(*batch->engine->device);
-    batch->assign(0, trajectory_);
-    batch->launch(1);
-    batch->wait();
+    run_window(trajectory_);
     const Outcome outcome = batch->accept(0, trajectory_, reports_.data());
     past_ = outcome.frames - held_ * batch->spec.frame_size();
     waiting_ = {outcome.step, outcome.finite, 0};

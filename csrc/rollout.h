@@ -21,8 +21,15 @@ class Rollout {
   bool window_is_spent() const { return waiting_.count == 0; }
   // What is known of the waiting frames.
   const FrameReport* reports() const { return reports_.data() + waiting_.taken; }
+  // Why the next frame is not trusted, or if none is waiting the last one.
+  Withheld withheld() const {
+    return waiting_.finite ? Withheld(reports()->withheld) : trajectory_.withheld;
+  }
   // Hands over the first `count` waiting frames.
   void take(const Frames& to, int count);
+
+  // For calibration: how far a hindcast of the context misses in each field. It judges nothing.
+  std::vector<Miss> hindcast(int order);
 
   // rollout_state.cpp. The format is in docs/formats.md.
   size_t state_size() const;
@@ -37,6 +44,8 @@ class Rollout {
   };
 
   void append(const Frames& frames, int64_t count, int kept);
+  void check_context() const;
+  void run_window(const Trajectory& trajectory);
 
   Trajectory trajectory_;  // as it stands after the waiting frames
   Buffer<float> own_;      // C + F frames, for those that no window wrote

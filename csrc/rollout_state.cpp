@@ -9,7 +9,7 @@ namespace dro {
 namespace {
 
 constexpr char kMagic[8] = {'D', 'R', 'O', 'S', 'T', 'A', 'T', 'E'};
-constexpr uint32_t kStateFormat = 1;
+constexpr uint32_t kStateFormat = 2;
 constexpr size_t kProbeValues = 8;
 
 // What must not change between saving and restoring.
@@ -29,7 +29,8 @@ struct Header {
   uint32_t start;
   float gathered;
   int32_t held, waiting, finite;
-  int32_t horizon;  // or 0 without short windows
+  int16_t horizon;                    // or 0 without short windows
+  uint8_t withheld, awaits_hindcast;  // both 0 in format 1
 };
 static_assert(sizeof(Header) == 104 && sizeof(FrameReport) == 20, "the format has no padding");
 
@@ -83,7 +84,9 @@ void Rollout::save(char* state) {
   header.held = held_;
   header.waiting = waiting_.count;
   header.finite = waiting_.finite;
-  if (trajectory_.rule.short_windows) header.horizon = trajectory_.horizon;
+  if (trajectory_.rule.short_windows) header.horizon = int16_t(trajectory_.horizon);
+  header.withheld = uint8_t(trajectory_.withheld);
+  header.awaits_hindcast = trajectory_.awaits_hindcast();
   std::memset(state, 0, covered);
   std::memcpy(state, &header, sizeof header);
   std::memcpy(state + sizeof header, reports(), waiting_.finite * sizeof(FrameReport));
@@ -108,9 +111,9 @@ void Rollout::restore(const char* state, size_t size) {
   const size_t covered = size - sizeof checksum;
   std::memcpy(&saved, state, sizeof saved);
   std::memcpy(&checksum, state + covered, sizeof checksum);
-  if (saved.format != kStateFormat) {
-    fail(Fault::input, "the saved rollout has format ", saved.format, ", and this release reads ",
-         kStateFormat);
+  if (saved.format != 1 && saved.format != kStateFormat) {
+    fail(Fault::input, "the saved rollout has format ", saved.format,
+         ", and this release reads 1 to ", kStateFormat);
   }
   if (crc32({state, covered}) != checksum)
     fail(Fault::input, "the saved rollout is truncated or damaged");
@@ -123,8 +126,15 @@ void Rollout::restore(const char* state, size_t size) {
          ", short windows ", s.short_windows ? "on" : "off");
   }
   const int horizon = saved.settings.short_windows ? saved.horizon : trajectory_.rule.horizon;
-  if (horizon < 1 || horizon > spec.future || saved.held < 0 || saved.held > spec.context ||
-      saved.finite < 0 || saved.finite > saved.waiting ||
+  const auto unknown_reason = [&](int index) {
+    FrameReport report;
+    std::memcpy(&report, state + sizeof saved + index * sizeof report, sizeof report);
+    return report.withheld < 0 || report.withheld >= kWithheldReasons;
+  };
+  bool damaged = saved.withheld >= kWithheldReasons || (saved.awaits_hindcast && saved.waiting);
+  for (int index = 0; index < spec.future; ++index) damaged |= unknown_reason(index);
+  if (damaged || horizon < 1 || horizon > spec.future || saved.held < 0 ||
+      saved.held > spec.context || saved.finite < 0 || saved.finite > saved.waiting ||
       saved.waiting > (saved.held == spec.context ? spec.future : 0)) {
     fail(Fault::input, "the saved rollout is damaged");
   }
@@ -137,7 +147,21 @@ void Rollout::restore(const char* state, size_t size) {
   held_ = saved.held;
   waiting_ = {saved.waiting, saved.finite, 0};
   trajectory_.start = saved.start;
-  trajectory_.gathered = saved.gathered;
+  trajectory_.observe();
+  const bool from_real_frames =
+      saved.format == 1 ? saved.gathered == 0 && saved.waiting == 0 : saved.awaits_hindcast;
+  if (!from_real_frames) {
+    trajectory_.gathered = saved.gathered;
+    trajectory_.hindcast_order = -1;
+    if (saved.withheld) trajectory_.withheld = Withheld(saved.withheld);
+    if (saved.format == 1) {
+      trajectory_.withhold(Withheld::old_run);
+      for (int index = 0; index < saved.finite; ++index) {
+        reports_[index].withheld = int32_t(trajectory_.withheld);
+        reports_[index].error_estimate = NAN;
+      }
+    }
+  }
   trajectory_.horizon = horizon;
   trajectory_.context = past_ + saved.waiting * spec.frame_size();
 }

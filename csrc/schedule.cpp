@@ -28,8 +28,14 @@ class Scheduler {
       batch_.launch(int(running_.size()));
       deliver();  // the last window's frames travel while this one runs
       batch_.wait();
-      for (size_t slot = 0; slot < running_.size(); ++slot) accept(int(slot));
-      windows += running_.size();
+      for (int slot = 0; slot < int(running_.size()); ++slot) {
+        if (Trajectory& trajectory = running_[slot].trajectory; trajectory.awaits_hindcast()) {
+          batch_.judge_hindcast(slot, trajectory);
+        } else {
+          accept(slot);
+          ++windows;
+        }
+      }
       if (!batch_.runs_behind()) deliver();
     }
     deliver();
@@ -52,13 +58,21 @@ class Scheduler {
   void admit(const Start& start) {
     check_range("done", start.done, 0, frames_ - 1);
     check_range("horizon", start.horizon, 0, batch_.spec.future);
+    check_range("withheld", int(start.withheld), 0, kWithheldReasons - 1);
     if (!(start.gathered >= 0))
       fail(Fault::input, "gathered must be 0 or more, not ", start.gathered);
     float* context = batch_.first_context(int(running_.size()));
     batch_.load(start.context, context, batch_.spec.context);
     const int horizon = rule_.short_windows && start.horizon ? start.horizon : rule_.horizon;
-    running_.push_back(
-        {started_++, {rule_, start.key, start.done, start.gathered, horizon, context}});
+    Trajectory trajectory{rule_, start.key, start.done, start.gathered, horizon, context};
+    if (start.withheld != Withheld::none) {
+      trajectory.withheld = start.withheld;
+    } else if (start.gathered == 0) {
+      trajectory.observe();
+    } else if (std::isinf(start.gathered)) {
+      trajectory.withhold(Withheld::out_of_range);
+    }
+    running_.push_back({started_++, trajectory});
   }
 
   void accept(int slot) {
@@ -70,7 +84,8 @@ class Scheduler {
     const int count = std::min(wanted, outcome.finite);
     r.finished = time + count == frames_ || count < wanted;
     deliveries_.push_back({r.index, time, count, outcome.frames, reports, r.finished,
-                           count < wanted, r.trajectory.gathered, r.trajectory.horizon});
+                           count < wanted, r.trajectory.gathered, r.trajectory.horizon,
+                           r.trajectory.withheld});
   }
 
   void deliver() {

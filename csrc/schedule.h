@@ -10,9 +10,10 @@ namespace dro {
 struct Start {
   Frames context;
   Key key;
-  uint32_t done = 0;  // frames
-  float gathered = 0;
-  int horizon = 0;  // or 0 as after real frames
+  uint32_t done = 0;   // frames
+  float gathered = 0;  // 0 says that the context is real frames
+  int horizon = 0;     // or 0 as after real frames
+  Withheld withheld = Withheld::none;
 };
 
 // What one window added to one trajectory.
@@ -23,8 +24,9 @@ struct Delivery {
   const float* frames;  // in the device's memory, with the window's context before them
   const FrameReport* reports;
   bool last, diverged;  // whether none follows, and whether that is for a frame that is not finite
-  float gathered;       // these two belong to the next window's `Start`
+  float gathered;       // these three belong to the next window's `Start`
   int horizon;
+  Withheld withheld;
 };
 
 // Either call may throw to stop the run.
@@ -41,7 +43,7 @@ class Job {
 
 // Takes each trajectory to `frames` frames, or to the last that is finite. A finished one's slot is
 // refilled at once, and the batch shrinks for the tail. Returns the number of windows, summed over
-// the trajectories.
+// the trajectories, without their hindcasts.
 int64_t roll_out(Batch& batch, const StepRule& rule, int64_t frames, Job& job);
 
 }  // namespace dro

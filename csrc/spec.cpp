@@ -9,7 +9,9 @@
 namespace dro {
 namespace {
 
-constexpr float kRangeMargin = 0.25f;  // of the training data's range, on either side
+constexpr float kRangeMargin = 0.25f;     // of the training data's range, on either side
+constexpr float kConstantMargin = 1e-5f;  // of a constant field's value
+constexpr float kLargeOffset = 2;         // standard deviations, as in runtime/spec.py
 constexpr int kMaxWindowFrames = 256;
 constexpr size_t kMaxFrameSize = size_t(1) << 26;
 
@@ -24,6 +26,15 @@ std::vector<float> floats(const Json& list) {
   return values;
 }
 
+// For each channel, whether an optional list of indices names it.
+std::vector<bool> listed(const Json& metadata, const char* key, size_t count) {
+  std::vector<bool> found(count);
+  if (const Json* list = metadata.find(key)) {
+    for (const Json& index : list->elements()) found[index.integer(0, count - 1)] = true;
+  }
+  return found;
+}
+
 std::vector<Channel> read_scales(const Json& metadata, size_t count) {
   const auto column = [&](const char* key) {
     const std::vector<float> values = floats(metadata[key]);
@@ -34,16 +45,22 @@ std::vector<Channel> read_scales(const Json& metadata, size_t count) {
   const bool bounded = metadata.find("minimum") && !metadata["minimum"].elements().empty();
   const auto minimum = bounded ? column("minimum") : std::vector<float>(count, -INFINITY);
   const auto maximum = bounded ? column("maximum") : std::vector<float>(count, INFINITY);
+  const auto constant = listed(metadata, "constant", count);
+  const auto nonnegative = listed(metadata, "nonnegative", count);
   std::vector<Channel> scales;
   for (size_t i = 0; i < count; ++i) {
     if (std[i] < FLT_MIN) fail(Fault::engine, "its 'std' must be positive");
-    const float margin = kRangeMargin * std::max(maximum[i] - minimum[i], std[i]);
-    scales.push_back({mean[i], std[i], minimum[i] - margin, maximum[i] + margin});
+    const float margin = constant[i] ? kConstantMargin * std::abs(mean[i])
+                                     : kRangeMargin * std::max(maximum[i] - minimum[i], std[i]);
+    const float floor = nonnegative[i] ? 0 : -INFINITY;
+    const float origin = std::abs(mean[i]) > kLargeOffset * std[i] ? mean[i] : 0;
+    scales.push_back(
+        {mean[i], std[i], minimum[i] - margin, maximum[i] + margin, floor, origin, constant[i]});
   }
   return scales;
 }
 
-Calibration read_calibration(const Json& entry, int future) {
+Calibration read_calibration(const Json& entry, const Spec& spec) {
   Calibration calibration;
   calibration.ddim_steps = int(entry["ddim_steps"].integer(1, kMaxDdimSteps));
   calibration.tau = entry["tau"].number();
@@ -51,16 +68,26 @@ Calibration read_calibration(const Json& entry, int future) {
   if (const Json* value = entry.find("error_gain")) calibration.error_gain = value->number();
   if (const Json* value = entry.find("error_power")) calibration.error_power = value->number();
   if (const Json* value = entry.find("short_windows")) calibration.short_windows = value->boolean();
-  if (const Json* value = entry.find("step")) calibration.step = int(value->integer(0, future));
+  if (const Json* value = entry.find("step"))
+    calibration.step = int(value->integer(0, spec.future));
+  if (const Json* value = entry.find("hindcast_limits"))
+    calibration.hindcast_limits = floats(*value);
+  if (!calibration.hindcast_limits.empty()) {
+    if (spec.context < 2) fail(Fault::engine, "a hindcast needs two frames of context");
+    if (calibration.hindcast_limits.size() != kMissMeasures * spec.channels.size())
+      fail(Fault::engine, "it needs ", kMissMeasures, " 'hindcast_limits' for each channel");
+    calibration.hindcast_order =
+        int(entry["hindcast_order"].integer(0, spec.highest_hindcast_order()));
+  }
   return calibration;
 }
 
 }  // namespace
 
 Spec::Spec(const Json& metadata) {
-  // Format 2 added keys whose defaults are what format 1 meant.
+  // Each format added keys whose defaults are what the earlier ones meant.
   if (const double format = metadata["diffusion_rollout"].number();
-      format != 1 && format != kFormat) {
+      format != 1 && format != 2 && format != kFormat) {
     fail(Fault::engine, "it has format ", format, ", and this release reads formats 1 to ", kFormat,
          "; upgrade diffusion-rollout");
   }
@@ -91,7 +118,7 @@ Spec::Spec(const Json& metadata) {
   if (const Json* value = metadata.find("probe")) probe = floats(*value);
   if (const Json* list = metadata.find("calibrations")) {
     for (const Json& entry : list->elements())
-      calibrations.push_back(read_calibration(entry, future));
+      calibrations.push_back(read_calibration(entry, *this));
   }
 }
 

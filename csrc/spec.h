@@ -6,11 +6,11 @@
 #include <vector>
 
 #include "json.h"
-#include "window.h"
+#include "trust.h"
 
 namespace dro {
 
-constexpr int kFormat = 2;
+constexpr int kFormat = 3;
 constexpr int kMaxRows = 65535;  // a CUDA grid's second dimension
 constexpr int kDefaultDdimSteps = 10, kMaxDdimSteps = 1000;
 
@@ -19,6 +19,14 @@ struct Calibration {
   int step = 0;  // a fixed step to take in place of τ, or 0
   double tau = 0, tolerance = 0, error_gain = 0, error_power = 1;
   bool short_windows = false;
+  std::vector<float> hindcast_limits;  // (channel, measure of the miss)
+  int hindcast_order = 0;
+
+  // Why no frame can be trusted under it, if none can.
+  Withheld withheld() const {
+    if (!(error_gain > 0 && tolerance > 0)) return Withheld::uncalibrated;
+    return hindcast_limits.empty() ? Withheld::old_calibration : Withheld::none;
+  }
 };
 
 struct Spec {
@@ -27,6 +35,8 @@ struct Spec {
 
   size_t frame_size() const { return channels.size() * nx * ny; }
   const Calibration* calibration(int ddim_steps) const;
+  // The last frame is the one to forecast, so the extrapolation does not use it.
+  int highest_hindcast_order() const { return context - 2 < 2 ? context - 2 : 2; }
 
   int nx = 0, ny = 0, context = 0, future = 0, max_rows = kMaxRows;
   int ddim_steps = kDefaultDdimSteps;

@@ -18,11 +18,19 @@ struct Slot {
   uint32_t start;      // how many frames this trajectory has gone past its first context
   int32_t fixed_step;  // or 0 to follow τ
   uint32_t horizon;    // how many future frames it predicts
+  // A hindcast forecasts the last context frame from the others. The frame that is then missing
+  // before them is extrapolated by a polynomial of this order. It is -1 in any other window.
+  int32_t hindcast_order;
+  bool wants_sizes;  // whether the report needs the size of each predicted field
+  bool floored;      // whether a channel's `floor` applies
 };
 
 // In physical units. A context with a value outside `low` to `high` is not trusted.
 struct Channel {
   float mean, std, low, high;
+  float floor;       // no predicted value lies under it
+  float origin;      // from which the field's size is measured
+  int32_t constant;  // 1 if the field is carried on, and not predicted
 };
 
 struct Window {
@@ -46,21 +54,58 @@ DRO_SHARED float* sample_frame(const Window& w, uint32_t slot, uint32_t sample, 
   return w.x + ((size_t(slot) * w.samples + sample) * w.frames + lead) * w.frame_size;
 }
 
-// Each future frame's uncertainty, each context frame's number of strays, and then the step.
-DRO_SHARED uint32_t report_size(const Window& w) { return w.future_frames + w.context_frames + 1; }
+// What a hindcast reports of each field: sums of squares, and one of products, in normalised units.
+enum HindcastSum : uint32_t { kMiss, kChange, kMissAlongChange, kSpread, kSize, kHindcastSums };
+
+// A field's entries in the report: a hindcast's sums, or else each future frame's squared size.
+DRO_SHARED uint32_t field_entries(const Window& w) {
+  return w.future_frames > kHindcastSums ? w.future_frames : uint32_t(kHindcastSums);
+}
+
+DRO_SHARED uint32_t first_field_entry(const Window& w) {
+  return w.future_frames + w.context_frames;
+}
+
+// Each future frame's uncertainty, each context frame's number of strays, each field's entries, and
+// then the step.
+DRO_SHARED uint32_t report_size(const Window& w) {
+  return first_field_entry(w) + w.frame_size / w.cells * field_entries(w) + 1;
+}
 
 DRO_SHARED float* slot_report(const Window& w, uint32_t slot) {
   return w.report + size_t(slot) * report_size(w);
 }
 
-DRO_SHARED const float* last_context_frame(const Window& w, const float* context) {
-  return context + size_t(w.context_frames - 1) * w.frame_size;
+DRO_SHARED bool is_hindcast(const Slot& s) { return s.hindcast_order >= 0; }
+
+// The last frame that the network sees of a slot's context, or of a copy of that.
+DRO_SHARED const float* last_context_frame(const Window& w, const Slot& s, const float* context) {
+  return context + size_t(w.context_frames - 1 - is_hindcast(s)) * w.frame_size;
 }
 
 // Element i of a sampled frame, in physical units. `last` is the last context frame.
 DRO_SHARED float physical(const Window& w, float value, const Channel& c, const float* last,
                           size_t i) {
   return w.change_scale > 0 ? value * w.change_scale * c.std + last[i] : value * c.std + c.mean;
+}
+
+// That element as the host gets it. A NaN stays one.
+DRO_SHARED float predicted(const Window& w, const Slot& s, float value, const Channel& c,
+                           const float* last, size_t i) {
+  const float free = physical(w, value, c, last, i), floor = s.floored ? c.floor : -INFINITY;
+  const float carried = last[i], bounded = free < floor ? floor : free;
+  return c.constant ? carried : bounded;
+}
+
+// Element i of a context frame as the network sees it, in physical units.
+DRO_SHARED float seen(const Window& w, const Slot& s, uint32_t frame, size_t i, const Channel& c) {
+  const auto at = [&](size_t index) { return s.context[index * w.frame_size + i]; };
+  if (!is_hindcast(s)) return at(frame);
+  if (frame > 0) return at(frame - 1);
+  if (s.hindcast_order == 0) return at(0);
+  const float fall = at(0) - at(1),
+              earlier = s.hindcast_order == 1 ? at(0) + fall : at(2) + 3 * fall;
+  return earlier < c.floor ? c.floor : earlier;
 }
 
 // Fills four elements of one frame of each sample: with the normalised context, with noise, or past
@@ -75,11 +120,10 @@ DRO_SHARED void begin_quad(const Window& w, uint32_t slot, uint32_t frame, uint3
     if (past) {
       to = w.context +
            ((size_t(slot) * w.context_copies + sample) * w.context_frames + frame) * w.frame_size;
-      const float* from = s.context + size_t(frame) * w.frame_size;
       for (uint32_t i = 0; i < 4; ++i) {
         if (first + i >= w.frame_size) break;
         const Channel& channel = w.channels[(first + i) / w.cells];
-        values[i] = (from[first + i] - channel.mean) / channel.std;
+        values[i] = (seen(w, s, frame, first + i, channel) - channel.mean) / channel.std;
       }
     } else {
       to = sample_frame(w, slot, sample, lead);
@@ -98,7 +142,7 @@ DRO_SHARED float ddim_update(float x, float v, float a, float b) { return a * x 
 DRO_SHARED double spread(const Window& w, uint32_t slot, uint32_t lead, size_t i,
                          const Channel& c) {
   const float* first = sample_frame(w, slot, 0, lead);
-  const float* last = last_context_frame(w, w.slots[slot].context);
+  const float* last = last_context_frame(w, w.slots[slot], w.slots[slot].context);
   const size_t sample_stride = size_t(w.frames) * w.frame_size;
   double sum = 0, squares = 0;
   for (uint32_t sample = 1; sample < w.samples; ++sample) {
@@ -107,7 +151,7 @@ DRO_SHARED double spread(const Window& w, uint32_t slot, uint32_t lead, size_t i
     squares += difference * difference;
   }
   const float overflow_check = 0 * physical(w, first[i], c, last, i);
-  return squares - sum * sum * (1.0 / w.samples) + overflow_check;
+  return (squares - sum * sum * (1.0 / w.samples)) * (1 - c.constant) + overflow_check;
 }
 
 // Whether element i of a context frame lies far outside the training data. Samples agree closely on
@@ -117,14 +161,52 @@ DRO_SHARED bool strays(const Window& w, uint32_t slot, uint32_t frame, size_t i,
   return (value < c.low) | (value > c.high);
 }
 
-// Has `sum` add up what each element gives to an entry of the report, other than the step. It must
-// add element i to lane i % kLanes, in ascending order.
+// What element i adds to one of a hindcast's sums. Two samples count, whatever K is.
+DRO_SHARED double hindcast_term(const Window& w, uint32_t slot, uint32_t which, size_t i,
+                                const Channel& c) {
+  const Slot& s = w.slots[slot];
+  const float* last = last_context_frame(w, s, s.context);
+  const double observed = last[w.frame_size + i];
+  const double first = predicted(w, s, sample_frame(w, slot, 0, 0)[i], c, last, i);
+  const double second = predicted(w, s, sample_frame(w, slot, 1, 0)[i], c, last, i);
+  const double miss = first - observed, change = observed - last[i], size = observed - c.origin;
+  const double terms[kHindcastSums] = {miss * miss, change * change, miss * change,
+                                       (first - second) * (first - second) / 2, size * size};
+  return terms[which] / (double(c.std) * c.std);
+}
+
+// Whether a slot's window has anything to say in an entry of the report, other than the step.
+DRO_SHARED bool entry_is_used(const Window& w, uint32_t slot, uint32_t entry) {
+  if (entry < first_field_entry(w)) return true;
+  const Slot& s = w.slots[slot];
+  const uint32_t which = (entry - first_field_entry(w)) % field_entries(w);
+  return is_hindcast(s) ? which < kHindcastSums : s.wants_sizes && which < s.horizon;
+}
+
+// Has `sum(first, end, term)` add up what those elements give to such an entry. It must add element
+// i to lane i % kLanes, in ascending order.
 template <class Sum>
 DRO_SHARED void sum_entry(const Window& w, uint32_t slot, uint32_t entry, Sum sum) {
-  if (entry >= w.future_frames) {
-    sum([&](size_t i, const Channel& c) { return strays(w, slot, entry - w.future_frames, i, c); });
-  } else if (entry < w.slots[slot].horizon) {
-    sum([&](size_t i, const Channel& c) { return spread(w, slot, entry, i, c); });
+  const Slot s = w.slots[slot];
+  if (entry >= first_field_entry(w)) {
+    const uint32_t index = entry - first_field_entry(w), which = index % field_entries(w);
+    const uint32_t first = index / field_entries(w) * w.cells, end = first + w.cells;
+    if (is_hindcast(s)) {
+      sum(first, end,
+          [&](size_t i, const Channel& c) { return hindcast_term(w, slot, which, i, c); });
+    } else {
+      const float* frame = sample_frame(w, slot, 0, which);
+      const float* last = last_context_frame(w, s, s.context);
+      sum(first, end, [&](size_t i, const Channel& c) {
+        const double size = (predicted(w, s, frame[i], c, last, i) - c.origin) / c.std;
+        return size * size;
+      });
+    }
+  } else if (entry >= w.future_frames) {
+    sum(0, w.frame_size,
+        [&](size_t i, const Channel& c) { return strays(w, slot, entry - w.future_frames, i, c); });
+  } else if (entry < s.horizon) {
+    sum(0, w.frame_size, [&](size_t i, const Channel& c) { return spread(w, slot, entry, i, c); });
   }
 }
 
@@ -148,15 +230,15 @@ DRO_SHARED uint32_t choose_step(const Window& w, uint32_t slot) {
 // The next window's context starts `step` frames into the history.
 template <class Each>
 DRO_SHARED void advance_frame(const Window& w, uint32_t slot, uint32_t frame, Each each) {
-  const Slot& s = w.slots[slot];
+  const Slot s = w.slots[slot];
   const size_t start = size_t(frame) * w.frame_size;
   float* to = s.history + start;
   if (frame < w.context_frames) {
     each([&](size_t i, const Channel&) { to[i] = s.context[start + i]; });
   } else if (frame < w.context_frames + choose_step(w, slot)) {
     const float* from = sample_frame(w, slot, 0, frame - w.context_frames);
-    const float* last = last_context_frame(w, s.context);
-    each([&](size_t i, const Channel& c) { to[i] = physical(w, from[i], c, last, i); });
+    const float* last = last_context_frame(w, s, s.context);
+    each([&](size_t i, const Channel& c) { to[i] = predicted(w, s, from[i], c, last, i); });
   }
 }
 

@@ -17,14 +17,16 @@ extern "C" __global__ void update(float* x, const float* v, float a, float b, si
   if (i < size) x[i] = ddim_update(x[i], v[i], a, b);
 }
 
-// Grid: (F + C, slot). One pass over the samples, and nothing written but the answer.
+// Grid: (entry of the report, slot). One pass over the samples, and nothing written but the answer.
 extern "C" __global__ void __launch_bounds__(kLanes) measure_spread(const Window w) {
   __shared__ double lanes[kLanes];
   const uint32_t entry = blockIdx.x, slot = blockIdx.y, lane = threadIdx.x;
+  if (!entry_is_used(w, slot, entry)) return;  // the whole block
   double total = 0;
-  sum_entry(w, slot, entry, [&](auto share) {
-    for (uint32_t i = lane; i < w.frame_size; i += kLanes)
-      total += share(i, w.channels[i / w.cells]);
+  sum_entry(w, slot, entry, [&](uint32_t first, uint32_t end, auto term) {
+    for (uint32_t i = first / kLanes * kLanes + lane; i < end; i += kLanes) {
+      if (i >= first) total += term(i, w.channels[i / w.cells]);
+    }
   });
   lanes[lane] = total;
   for (uint32_t half = kLanes / 2; half > 0; half /= 2) {

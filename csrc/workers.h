@@ -1,10 +1,13 @@
 // Threads that share out numbered tasks with the caller, and sleep in between.
 #pragma once
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <condition_variable>
 #include <exception>
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -12,11 +15,11 @@
 
 namespace dro {
 
-class Workers {
+class ThreadPool {
  public:
   // `most` includes the thread that calls `run`. The others start when they are first needed.
-  explicit Workers(int most) : most_(most) {}
-  ~Workers() { stop(); }
+  explicit ThreadPool(int most) : most_(most) {}
+  ~ThreadPool() { stop(); }
 
   // Runs tasks 0 to count - 1. If any throws, so does this, once all have ended.
   void run(int count, const std::function<void(int)>& task) {
@@ -73,6 +76,30 @@ class Workers {
   bool stopping_ = false;
   std::exception_ptr failure_;
   std::vector<std::thread> threads_;
+};
+
+// A pool that outlasts a fork. A child has none of its parent's threads, so it can neither use nor
+// stop that pool: it lets it lie, and starts its own.
+class Workers {
+ public:
+  explicit Workers(int most) : most_(most), pool_(std::make_unique<ThreadPool>(most)) {}
+  ~Workers() {
+    if (owner_ != getpid()) static_cast<void>(pool_.release());
+  }
+
+  void run(int count, const std::function<void(int)>& task) {
+    if (most_ > 1 && owner_ != getpid()) {
+      static_cast<void>(pool_.release());
+      pool_ = std::make_unique<ThreadPool>(most_);
+      owner_ = getpid();
+    }
+    pool_->run(count, task);
+  }
+
+ private:
+  const int most_;
+  std::unique_ptr<ThreadPool> pool_;
+  pid_t owner_ = getpid();
 };
 
 }  // namespace dro

@@ -8,17 +8,19 @@ from onnx import helper, numpy_helper
 
 from export import metadata
 from export.onnx_graph import build_graph
-from runtime import _core, spec
+from runtime import _core, memory, spec
 from runtime.errors import EngineError
 from training import checkpoint as checkpoints
+from training import footprint
 from training.checkpoint import Checkpoint
 
 
 def build(checkpoint: Checkpoint) -> bytes:
     config = checkpoint.model.config
-    model = build_graph(checkpoint.model, half=False)
     # Unfused attention holds its logits and weights at once, and an arena rounds sizes up.
     row_floats = 4 * config.tokens * (config.heads * config.tokens + 4 * config.width)
+    memory.check_room(4 * row_floats, "checking dit.onnx", footprint.SMALLER_MODEL)
+    model = build_graph(checkpoint.model, half=False)
     text = metadata.describe(checkpoint, row_bytes=4 * row_floats)
     helper.set_model_props(model, {spec.KEY: text, checkpoints.KEY: checkpoint.describe()})
     return metadata.seal(model.SerializeToString())

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from runtime.errors import EngineError
+from training import footprint
 from training.model import Config, DiT
 
 Denoise = Callable[[np.ndarray, np.ndarray, float], np.ndarray]
@@ -32,6 +33,7 @@ def predict(
 ) -> np.ndarray:
     """The model's v on the CPU. float16 means PyTorch's own mixed precision."""
     wide = torch.promote_types(dtype, torch.float32)
+    footprint.check_prediction(model.config, len(x), wide.itemsize)
     model = copy.deepcopy(model).to("cpu", wide)
     inputs = (torch.tensor(array, dtype=wide) for array in (context, x, [[level]]))
     with torch.autocast("cpu", torch.float16, enabled=dtype == torch.float16):

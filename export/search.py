@@ -10,6 +10,7 @@ import numpy as np
 from runtime import Engine, cli, estimates, scoring, summary, sweep
 from runtime.scoring import Scores, Task
 
+ERROR = "field_l2"  # in which every field counts alike
 DDIM_STEPS = (1, 2, 3, 5, 10)
 # What an S must keep of the largest's uncertainty-error correlation, and of its spread.
 CORRELATION_SLACK = 0.02
@@ -28,7 +29,7 @@ class Trial:
 
     @property
     def errors(self) -> np.ndarray:
-        return self.scores["rel_l2"]
+        return self.scores[ERROR]
 
     @property
     def work(self) -> float:
@@ -44,7 +45,7 @@ class Trial:
 
 
 def best(trials: Sequence[Trial]) -> Trial:
-    return min(trials, key=lambda trial: summary.rank(trial.scores))
+    return min(trials, key=lambda trial: summary.rank(trial.scores, ERROR))
 
 
 def choose(trials: Sequence[Trial]) -> Trial:
@@ -158,7 +159,7 @@ class Search:
 
 
 def describe(trial: Trial, trajectories: int) -> str:
-    sampling, (diverged, error) = trial.sampling, summary.rank(trial.scores)
+    sampling, (diverged, error) = trial.sampling, summary.rank(trial.scores, ERROR)
     rule = f"s = {sampling['step']}" if "step" in sampling else f"τ = {sampling['tau']:.3g}"
     rule += ", short" if sampling["short_windows"] else ""
     text = (
@@ -168,5 +169,5 @@ def describe(trial: Trial, trajectories: int) -> str:
     if len(trial.errors) < trajectories:  # its mean error could not be compared with the others
         text += f"behind on the first {len(trial.errors)}"
     elif diverged < trajectories:
-        text += f"relative L2 {error:.4f}"
+        text += f"error {error:.4g}"
     return text + (f"   {diverged} diverged" if diverged else "")

@@ -1,44 +1,177 @@
-"""Fits the error of a rollout's frames to the uncertainty gathered on the way to them."""
+"""Fits which frames to trust, on rollouts of data that the model has not learnt from."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from runtime import InputError, Spec
+from export.hindcast import Hindcast
+from runtime import Calibration, Engine, InputError, Result, Spec, cli, metrics, scoring, summary
+from runtime.scoring import Task
 
+DEFAULT_TOLERANCE = 0.1
 # The share of trusted frames within the tolerance here, with a margin over 90% for unseen data.
 PRECISION = 0.95
 POWERS = (0.25, 4)
-LEAST_GATHERED = 1e-12
+LEAST_UNCERTAINTY = 1e-12
+FURTHEST = 2  # trust ends by this multiple of the largest uncertainty that was seen
+LATER_STARTS, LEAST_STARTS_EACH = 32, 2  # in all, and in each trajectory
+# Wrong input that any data can be made into. It counts where this share of it passes the hindcast.
+WRONG_INPUTS = {"at twice the frame interval": 2, "in reverse": -1}
+LEAST_PASSING = 0.25
 
 
-def fit_error(gathered: np.ndarray, errors: np.ndarray, tolerance: float) -> tuple[float, float]:
-    """The gain and power of error ≈ gain·gathered^power, which meets `tolerance` where trust ends.
+class Frames(NamedTuple):
+    """Of rollouts whose hindcasts passed, as (trajectory, time) or flat."""
 
-    A gain of 0 gives no estimate, and trusts no frame.
+    uncertainty: np.ndarray  # from `relative_uncertainty`
+    errors: np.ndarray  # of the worst field
+
+
+@dataclass(frozen=True)
+class Fitter:
+    engine: Engine
+    sampling: dict[str, Any]  # keywords of `Engine.rollout`
+    say: Callable[[str], object]
+
+    def fit(self, task: Task, rule: Calibration) -> Calibration:
+        """`rule` with a hindcast's limits and an error estimate, or as it is if nothing is safe."""
+        if self.engine.spec.context < 2:
+            self.say("A hindcast needs a context of two frames or more, so no frame is trusted.")
+            return rule
+        hindcast = Hindcast.fit(self.engine, task, self.sampling)
+        asked = self.roll_out(task, hindcast)
+        if not np.isfinite(asked.uncertainty).any() and self.strays(task):
+            raise InputError("the input lies far outside the training data; check its units")
+        # A host may start at any time, and the promise must hold for early and late starts alike.
+        groups = [asked, *(self.roll_out(other, hindcast) for other in self.other_starts(task))]
+        for name, frames in self.wrong_inputs(task, hindcast):
+            self.say(f"The hindcast lets this data pass {name}, so trust must hold there too.")
+            groups.append(frames)
+        gain, power = fit_error(groups, rule.tolerance)
+        gain *= 1 + 1 / len(task.rows)  # since a few trajectories may all be easy ones
+        trusted = gain * asked.uncertainty**power < rule.tolerance if gain else asked.errors < 0
+        self.report(trusted, asked.errors, len(task.rows), rule.tolerance)
+        if not gain:
+            return rule
+        return dataclasses.replace(
+            rule,
+            error_gain=gain,
+            error_power=power,
+            hindcast_limits=tuple(hindcast.limits.ravel().tolist()),
+            hindcast_order=hindcast.order,
+        )
+
+    def strays(self, task: Task) -> bool:
+        observed = task.read(task.rows[:1])[0]
+        return bool(scoring.roll_out(self.engine, observed, 1, **self.sampling).strayed.all())
+
+    def roll_out(self, task: Task, hindcast: Hindcast, least_passing: float = 0) -> Frames:
+        """A trajectory that fails its hindcast is not rolled out, and has infinite uncertainty."""
+        engine, shape = self.engine, (len(task.rows), task.frames)
+        found = Frames(np.full(shape, np.inf), np.full(shape, np.inf))
+        starts = dataclasses.replace(task, frames=0)
+        passed = [
+            row
+            for row in task.rows
+            if hindcast.passes(engine, starts.read([row])[0][0], row, self.sampling)
+        ]
+        if len(passed) < least_passing * len(task.rows):
+            return found
+        with cli.progress_bar(len(passed) * task.frames, "frame", leave=False) as bar:
+            for rows in task.groups(passed, scoring.usual_batch(engine)):
+                observed, true = task.read(rows)
+                result = scoring.roll_out(
+                    engine, observed, task.frames, ids=rows, progress=bar.update, **self.sampling
+                )
+                with np.errstate(all="ignore"):
+                    errors = metrics.field_errors(result.frames, true, engine.spec)
+                    found.uncertainty[rows] = relative_uncertainty(result, engine.spec)
+                found.errors[rows] = errors.max(axis=2)
+        return found
+
+    def other_starts(self, task: Task) -> Iterator[Task]:
+        """From the first frames, if more were given, and from all over the first half."""
+        context, length = self.engine.spec.context, task.given + task.frames
+        places = [task.place(row) for row in task.rows]
+        if task.given > context:
+            yield Task(task.data, context, task.frames, tuple(places))
+        count = max(math.ceil(LATER_STARTS / len(places)), LEAST_STARTS_EACH)
+        frames = math.ceil(task.frames / 2)
+        delays = np.linspace(task.given - context, length - context - frames, count + 1)[1:]
+        if later := sorted({*map(round, delays)} - {task.given - context}):
+            shifted = tuple((row, first + delay) for row, first in places for delay in later)
+            yield Task(task.data, context, frames, shifted)
+
+    def wrong_inputs(self, task: Task, hindcast: Hindcast) -> Iterator[tuple[str, Frames]]:
+        """Those that the hindcast cannot tell from the right ones, as on a slow or noisy system."""
+        context, length = self.engine.spec.context, task.given + task.frames
+        for name, stride in WRONG_INPUTS.items():
+            frames = (length - 1) // abs(stride) + 1 - context
+            if frames < 1:
+                continue
+            places = tuple(task.place(row) for row in task.rows)
+            if stride < 0:
+                places = tuple((row, first + length - 1) for row, first in places)
+            wrong = Task(task.data, context, frames, places, stride)
+            found = self.roll_out(wrong, hindcast, LEAST_PASSING)
+            if np.isfinite(found.uncertainty).any():
+                yield name, found
+
+    def report(self, trusted: np.ndarray, errors: np.ndarray, count: int, tolerance: float) -> None:
+        shares = [share.value for share in summary.of_trust(trusted, errors, tolerance).values()]
+        self.say(f"The tolerance is a relative L2 error of {tolerance:g} in every field.")
+        if shares[1] is None:
+            self.say(f"In {count} unseen trajectories, no frame can be trusted to be within it.")
+        else:
+            self.say(
+                f"In {count} unseen trajectories, {shares[0]:.0%} of the frames are trusted. "
+                f"Of the trusted frames, {shares[1]:.0%} are within the tolerance."
+            )
+
+
+def relative_uncertainty(result: Result, spec: Spec) -> np.ndarray:
+    """What `Batch::estimate_error` raises to a power, at its largest so far."""
+    sizes = (metrics.field_sizes(result.frames, spec) / spec.std)[..., spec.varying]
+    return np.maximum.accumulate(result.gathered / sizes.min(axis=2, initial=np.inf), axis=1)
+
+
+def fit_error(groups: Sequence[Frames], tolerance: float) -> tuple[float, float]:
+    """The gain and power of error ≈ gain·uncertainty^power, which is `tolerance` where trust ends.
+
+    The first group gives the power, and trust ends where it first does in any group. A gain of 0
+    gives no estimate, and trusts no frame.
     """
-    gathered, errors = gathered.ravel(), errors.ravel()
-    order = np.argsort(gathered)[: np.isfinite(gathered).sum()]
-    if not len(order):
-        raise InputError("the input lies far outside the training data; check its units")
-    gathered, errors = gathered[order].astype(np.float64), errors[order]
-    if gathered[-1] < LEAST_GATHERED:
+    logs = [_logarithms(group, tolerance) for group in groups]
+    x, y, _ = logs[0]
+    if not len(x) or x[-1] <= math.log(LEAST_UNCERTAINTY):
         return 0.0, 1.0
-    x = np.log(np.maximum(gathered, LEAST_GATHERED))
-    # A truth that decays to nothing has relative errors of any size, and a flat one of 0.
-    y = np.log(np.clip(errors, tolerance / 1000, tolerance * 10))
     power = float(np.clip(np.cov(x, y, bias=True)[0, 1] / max(x.var(), 1e-12), *POWERS))
-
-    count = count_trusted(x, errors <= tolerance)
-    if count == 0 and gathered[0] < LEAST_GATHERED:
-        return 0.0, 1.0
-    if count == 0:
-        end = x[0] - np.log(10)
-    elif count < len(x):
-        end = (x[count - 1] + x[count]) / 2
-    else:
-        # The data does not show where trust ends, so follow the upper edge of its errors on.
-        edge = np.quantile(y - power * x, PRECISION)
-        end = max((np.log(tolerance) - edge) / power, x[-1] + 1e-3)
+    end = max(x[-1] for x, _, _ in logs if len(x)) + math.log(FURTHEST)
+    for x, y, within in (group for group in logs if len(group[0])):
+        count = count_trusted(x, within)
+        if count == 0:
+            return 0.0, 1.0
+        if count < len(x):
+            end = min(end, (x[count - 1] + x[count]) / 2)
+        else:
+            # The data does not show where trust ends, so follow the upper edge of its errors on.
+            edge = np.quantile(y - power * x, PRECISION)
+            end = min(end, max((np.log(tolerance) - edge) / power, x[-1] + 1e-3))
     return float(tolerance * np.exp(-power * end)), power
+
+
+def _logarithms(group: Frames, tolerance: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Of the finite uncertainties in ascending order, and of their errors; and which are within."""
+    uncertainty, errors = group.uncertainty.ravel(), group.errors.ravel()
+    order = np.argsort(uncertainty)[: np.isfinite(uncertainty).sum()]
+    x = np.log(np.maximum(uncertainty[order].astype(np.float64), LEAST_UNCERTAINTY))
+    # A truth that decays to nothing has relative errors of any size, and a flat one of 0.
+    y = np.log(np.clip(errors[order], tolerance / 1000, tolerance * 10))
+    return x, y, errors[order] <= tolerance
 
 
 def count_trusted(ascending: np.ndarray, within: np.ndarray) -> int:
@@ -47,9 +180,3 @@ def count_trusted(ascending: np.ndarray, within: np.ndarray) -> int:
     right = np.cumsum(within)[counts - 1]
     gain = np.where(right >= PRECISION * counts, right - (counts - right), 0)
     return int(counts[gain.argmax()]) if gain.any() else 0
-
-
-def default_tolerance(spec: Spec) -> float:
-    """A tenth, or less on fields with a large offset, such as kelvin, where noise would pass."""
-    variation = np.linalg.norm(spec.std) / np.linalg.norm([spec.mean, spec.std])
-    return float(f"{min(0.1, variation / 4):.2g}")

@@ -1,5 +1,6 @@
 """Adaptive rollouts of diffusion-model PDE surrogates."""
 
+from runtime import interrupts  # noqa: F401  (first, since the other imports take time)
 from runtime.engine import Engine
 from runtime.errors import DeviceError, DivergedError, EngineError, InputError, RolloutError
 from runtime.readers import Trajectories, read
@@ -8,6 +9,7 @@ from runtime.runs import forecast
 from runtime.spec import Calibration, Spec, probe_input
 from runtime.stream import Piece, State
 from runtime.tally import Tally
+from runtime.trust import OldCalibrationWarning, Withheld
 
 __all__ = [
     "Calibration",
@@ -16,6 +18,7 @@ __all__ = [
     "Engine",
     "EngineError",
     "InputError",
+    "OldCalibrationWarning",
     "Piece",
     "Result",
     "RolloutError",
@@ -25,6 +28,7 @@ __all__ = [
     "Tally",
     "Trajectories",
     "Window",
+    "Withheld",
     "forecast",
     "probe_input",
     "read",

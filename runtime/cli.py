@@ -4,13 +4,19 @@ import argparse
 import signal
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
 
+from runtime import interrupts
 from runtime.errors import RolloutError
+from runtime.trust import OldCalibrationWarning
+
+# PyTorch and the C++ library have no exception type of their own for it.
+OUT_OF_MEMORY = ("can't allocate memory", "bad_alloc", "Cannot allocate memory")
 
 
 class Terminated(KeyboardInterrupt):
@@ -19,21 +25,42 @@ class Terminated(KeyboardInterrupt):
 
 def run(main: Callable[[], None]) -> None:
     try:
-        main()
-    except (RolloutError, OSError, MemoryError, KeyboardInterrupt) as error:
+        interrupts.imports_are_done()
+        # The commands' own summaries say so.
+        with warnings.catch_warnings(action="ignore", category=OldCalibrationWarning):
+            main()
+    except (Exception, KeyboardInterrupt) as error:
+        if not isinstance(_cause(error), RolloutError | OSError | MemoryError | KeyboardInterrupt):
+            raise
         message, status = explain(error)
         print(message, file=sys.stderr)
         sys.exit(status)
 
 
+def _cause(error: BaseException) -> BaseException:
+    """Libraries wrap a Ctrl-C during their import, or a failed allocation, in other errors."""
+    earlier: BaseException | None = error
+    while earlier and not isinstance(error, RolloutError | OSError):
+        if isinstance(earlier, KeyboardInterrupt | MemoryError):
+            return earlier
+        if any(text in str(earlier) for text in OUT_OF_MEMORY):
+            return MemoryError()
+        earlier = earlier.__context__
+    return error
+
+
 def explain(error: BaseException) -> tuple[str, int]:
     """What to print, and the exit status."""
     notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
+    error = _cause(error)
     if isinstance(error, Terminated):
         return f"terminated{notes}", 128 + signal.SIGTERM
     if isinstance(error, KeyboardInterrupt):
         return f"interrupted{notes}", 128 + signal.SIGINT
-    if isinstance(error, RolloutError | OSError | MemoryError):
+    if isinstance(error, MemoryError):
+        remedy = "use a smaller batch, grid or model, or a machine with more"
+        return f"error: out of memory; {remedy}{notes}", 1
+    if isinstance(error, RolloutError | OSError):
         return f"error: {error}{notes}", 1
     if isinstance(error, SystemExit):
         return str(error), 1

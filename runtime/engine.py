@@ -1,9 +1,12 @@
 """The controller: opens an engine, and drives the core's window loop."""
 
+import ctypes
 import itertools
 import math
 import os
 import re
+import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +20,7 @@ from runtime.inputs import read_contexts, read_frames_and_seed, read_ids, read_m
 from runtime.results import Result, Settings, Window, report_columns
 from runtime.spec import Spec
 from runtime.stream import Sink, State, Stream
+from runtime.trust import OldCalibrationWarning, Withheld
 
 DEFAULT_FRAMES = 97
 GPU_ROWS = 512  # enough to fill any GPU; more would only take memory
@@ -33,7 +37,7 @@ def open_device(name: str, threads: int = 1) -> _core.Device:
 
 
 class Engine:
-    """A trained model, ready to forecast. Threads may share one.
+    """A trained model, ready to forecast. Threads may share one, and on the CPU forked children.
 
     `path` is an engine file or a bundled model's name. `device` defaults to the CPU for dit.onnx
     and to cuda:0 for the others. `backend` chooses what runs dit.onnx, and `threads` how many CPU
@@ -61,11 +65,33 @@ class Engine:
         default = "cpu" if file.kind == "onnx" else "cuda:0"
         self._device = open_device(default if device is None else str(device), self.threads)
         self.device = f"cuda:{self._device.ordinal}" if self._device.is_gpu else "cpu"
-        python_backend = backends.load(file, self._device, backend, self.threads)
-        self._core = _core.Engine(file, self._device, python_backend)
-        self.backend = self._core.backend
+
+        def load(device: _core.Device, threads: int) -> _core.Engine:
+            return _core.Engine(file, device, backends.load(file, device, backend, threads))
+
+        self._loaded: _core.Engine | None = load(self._device, self.threads)
+        self._load = None if self._device.is_gpu else load
+        self.backend = self._network.backend
         self._capture = capture
         self._idle: dict[tuple[int, int, int], _core.Batch] = {}
+        _OPEN.add(self)
+        if any(entry.is_outdated for entry in self.spec.calibrations):
+            text = f"{self.path} trusts no frame: {Withheld.OLD_CALIBRATION.text}"
+            warnings.warn(text, OldCalibrationWarning, stacklevel=2)
+
+    @property
+    def _network(self) -> _core.Engine:
+        """A forked child loads the network again, when it first needs it."""
+        self._device.check_process()
+        if self._loaded is None:
+            assert self._load is not None
+            self._loaded = self._load(self._device, self.threads)
+        return self._loaded
+
+    def _leave_parent(self) -> None:
+        """The parent's threads are not here, so what owns them can be neither used nor freed."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._loaded, self._idle)))
+        self._loaded, self._idle = None, {}
 
     def rollout(
         self,
@@ -181,9 +207,32 @@ class Engine:
                 while left:
                     accepted, reports, drawn, uncertainty, size = rollout.next_window(left)
                     left -= len(accepted)
-                    yield Window(drawn, uncertainty, size, accepted, reports["trusted"] != 0)
+                    withheld = reports["withheld"].copy()
+                    yield Window(drawn, uncertainty, size, accepted, withheld == 0, withheld)
 
         return generate(frames)
+
+    def hindcast(
+        self, context: Any, order: int, *, seed: int = 0, id: int = 0, **sampling: Any
+    ) -> np.ndarray:
+        """How far a forecast of one trajectory's last frame, from the C - 1 before it, misses.
+
+        It returns (channel, measure), in the order of `runtime.trust.MISS_MEASURES`. `order` is a
+        calibration's `hindcast_order`, and `sampling` holds the keywords of `settings`.
+        """
+        settings = self.settings(**sampling)
+        rule = self._step_rule(**vars(settings))
+        contexts = read_contexts(context, self.spec, None, self._device)
+        names = read_frames_and_seed(1, seed)[1], int(read_ids(id, 1)[0]), 0
+        with self._batch(1, 1, settings.samples, rule.ddim_steps) as core:
+            rollout = _core.Rollout(core, rule, *names)
+            rollout.set_context(contexts.array, contexts.first_frame)
+            return np.array(rollout.hindcast(whole_number("order", order, 0)))
+
+    def withheld(self, ddim_steps: int | None = None) -> Withheld:
+        """Why no frame can be trusted at this S, whatever the input; or `Withheld.NONE`."""
+        rule = self._step_rule(None, None, _core.DEFAULT_SAMPLES, ddim_steps, None)
+        return Withheld(rule.withheld)
 
     def settings(
         self,
@@ -207,7 +256,7 @@ class Engine:
         first few frames.
         """
         context, x = (np.ascontiguousarray(array, np.float32) for array in (context, x))
-        return self._core.denoise(context, x, level)
+        return self._network.denoise(context, x, level)
 
     def _step_rule(
         self,
@@ -215,14 +264,14 @@ class Engine:
         step: int | None,
         samples: int,
         ddim_steps: int | None,
-        short: bool | None,
+        short_windows: bool | None,
     ) -> _core.StepRule:
-        self._core.check_samples(whole_number("samples", samples, 2))
+        self._network.check_samples(whole_number("samples", samples, 2))
         step = None if step is None else whole_number("step", step)
         ddim_steps = None if ddim_steps is None else whole_number("ddim_steps", ddim_steps)
-        if short not in (None, True, False):
-            raise InputError(f"short_windows must be True, False or None, not {short!r}")
-        return self._core.step_rule(tau, step, ddim_steps, short)
+        if short_windows not in (None, True, False):
+            raise InputError(f"short_windows must be True, False or None, not {short_windows!r}")
+        return self._network.step_rule(tau, step, ddim_steps, short_windows)
 
     def _slots(self, batch: int | None, samples: int) -> int:
         """The most trajectories to run at once."""
@@ -239,10 +288,21 @@ class Engine:
         core = self._idle.pop(key, None)
         if core is None:
             self._idle.clear()
-            capacity = count if batch else max(min(count, self._core.largest_batch(samples)), 1)
-            core = _core.Batch(self._core, capacity, samples, ddim_steps, self._capture)
+            capacity = count if batch else max(min(count, self._network.largest_batch(samples)), 1)
+            core = _core.Batch(self._network, capacity, samples, ddim_steps, self._capture)
         yield core
         self._idle = {key: core}
+
+
+_OPEN: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for engine in _OPEN:
+        engine._leave_parent()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _check_room(shape: tuple[int, ...], device: _core.Device) -> None:

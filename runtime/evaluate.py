@@ -12,6 +12,7 @@ import numpy as np
 from runtime import (
     DivergedError,
     Engine,
+    Withheld,
     cli,
     estimates,
     files,
@@ -47,8 +48,7 @@ def report(engine: Engine, scores: Scores, ddim_steps: int | None) -> dict[str, 
             "check that the input has the units and range of the training data"
         )
     ddim_steps = ddim_steps or engine.spec.ddim_steps
-    tolerances = {entry.ddim_steps: entry.tolerance for entry in engine.spec.calibrations}
-    tolerance = tolerances.get(ddim_steps)
+    tolerance = engine.spec.tolerance(ddim_steps)
     found = options.describe(engine) | {
         "ddim_steps": ddim_steps,
         "trajectories": len(diverged),
@@ -62,21 +62,49 @@ def report(engine: Engine, scores: Scores, ddim_steps: int | None) -> dict[str, 
         found[f"{prefix}correlation_by_frame"] = [r.value for r in by_frame]
         found[f"{prefix}correlation_by_frame_standard_error"] = [r.standard_error for r in by_frame]
     behaviour = {
+        "field_l2": estimates.mean(scores["field_l2"]),
         "mean_step": summary.mean_step(scores),
         "mean_uncertainty": estimates.mean(scores["uncertainty"].mean(axis=1)),
         "uncertainty_error_correlation": summary.uncertainty_error_correlation(scores),
     }
     trust = summary.of_trust(scores["trusted"], scores["error_by_frame"], tolerance or 0)
-    return found | summary.flattened(behaviour | trust) | {"tolerance": tolerance}
+    return (
+        found
+        | summary.flattened(behaviour | trust)
+        | {
+            "tolerance": tolerance,
+            "withheld": summary.of_withheld(scores["withheld"]),
+            "fields": [
+                {"name": name} | report_field(scores, index, tolerance or 0)
+                for index, name in enumerate(engine.spec.channels)
+            ],
+        }
+    )
+
+
+def report_field(scores: Scores, index: int, tolerance: float) -> dict[str, Any]:
+    errors = scores["error_by_frame_and_field"][..., index]
+    within = summary.of_trust(scores["trusted"], errors, tolerance)["trusted_within_tolerance"]
+    error = estimates.mean(scores["l2_by_field"][:, index])
+    return summary.flattened({"field_l2": error, "trusted_within_tolerance": within})
+
+
+def figure(found: dict[str, Any], name: str) -> str:
+    value, error = found[name], found.get(f"{name}_standard_error")
+    text = f"{value:.4g}" if isinstance(value, float) else "-" if value is None else f"{value}"
+    return text + ("" if error is None else f" ± {error:.2g}")
 
 
 def print_report(found: dict[str, Any]) -> None:
     for name, value in found.items():
-        if isinstance(value, list) or name.endswith("_standard_error"):
-            continue
-        text = f"{value:.4g}" if isinstance(value, float) else "-" if value is None else value
-        error = found.get(f"{name}_standard_error")
-        print(f"{name:31}{text}" + ("" if error is None else f" ± {error:.2g}"))
+        if not isinstance(value, list | dict) and not name.endswith("_standard_error"):
+            print(f"{name:31}{figure(found, name)}")
+    for name, count in found["withheld"].items():
+        print(f"{'withheld':31}in {count} of the trajectories, {Withheld[name.upper()].text}")
+    print(f"\n{'field':31}{'field_l2':24}trusted_within_tolerance")
+    for field in found["fields"]:
+        error, within = (figure(field, name) for name in ("field_l2", "trusted_within_tolerance"))
+        print(f"{field['name']:30} {error:24}{within}")
 
 
 def parse_arguments() -> argparse.Namespace:

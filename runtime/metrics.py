@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from runtime.spec import Spec
+
 TINY = np.finfo(np.float64).tiny ** 0.25
 FLAT_VARIANCE = 1e-7  # The Well's, in physical units
 # As a share of the truth's peak: a thousandth in amplitude, which is what fp16 resolves.
@@ -13,7 +15,7 @@ def frame_norms(frames: np.ndarray) -> np.ndarray:
 
 
 def relative_l2(predicted: np.ndarray, true: np.ndarray) -> np.ndarray:
-    """Eq. 7 for each trajectory."""
+    """Eq. 7 for each trajectory. It pools the fields, so the largest in its units decides."""
     error, size = (np.linalg.norm(frame_norms(a), axis=1) for a in (predicted - true, true))
     return error / np.maximum(size, TINY)
 
@@ -21,6 +23,28 @@ def relative_l2(predicted: np.ndarray, true: np.ndarray) -> np.ndarray:
 def frame_errors(predicted: np.ndarray, true: np.ndarray) -> np.ndarray:
     """Eq. 7 for each frame."""
     return frame_norms(predicted - true) / np.maximum(frame_norms(true), TINY)
+
+
+def field_norms(frames: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.einsum("ntcxy,ntcxy->ntc", frames, frames, dtype=np.float64))
+
+
+def field_sizes(frames: np.ndarray, spec: Spec) -> np.ndarray:
+    """(trajectory, time, channel): each field's L2 norm, measured from `spec.origins`."""
+    origins = np.where(np.isin(range(len(spec.channels)), spec.varying), spec.origins, 0)
+    return field_norms(frames - origins[:, None, None])
+
+
+def field_errors(predicted: np.ndarray, true: np.ndarray, spec: Spec) -> np.ndarray:
+    """(trajectory, time, channel): the relative L2 errors that the tolerance is for."""
+    return field_norms(predicted - true) / np.maximum(field_sizes(true, spec), TINY)
+
+
+def field_l2(predicted: np.ndarray, true: np.ndarray, spec: Spec) -> np.ndarray:
+    """(trajectory, channel): each field's own relative L2 error over all the frames."""
+    norms = field_norms(predicted - true), field_sizes(true, spec)
+    error, size = (np.linalg.norm(values, axis=1) for values in norms)
+    return error / np.maximum(size, TINY)
 
 
 def pearson(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ class Settings:
 def report_columns(reports: np.ndarray) -> dict[str, Any]:
     """The core's reports on frames, by their names in `Result`."""
     columns = {name: reports[name].copy() for name in reports.dtype.names or ()}
-    return columns | {"trusted": columns["trusted"] != 0}
+    return columns | {"trusted": columns["withheld"] == 0}
 
 
 def window_steps(step: np.ndarray) -> list[int]:
@@ -43,16 +43,17 @@ class Result:
     step: np.ndarray  # the size of the step that accepted the frame
     trusted: np.ndarray
     gathered: np.ndarray  # uncertainty since the last real frame
-    error_estimate: np.ndarray  # relative L2, from `gathered`; NaN without a calibration
+    error_estimate: np.ndarray  # relative L2 of the worst field; NaN without a trust fit
     tau: float | None  # None with fixed steps
     windows: int  # summed over the trajectories
     ddim_steps: int
     samples: int
     short_windows: bool  # whether windows stopped short after small steps
+    withheld: np.ndarray  # why the frame is not trusted, as the value of a `Withheld`; 0 if it is
 
     @property
     def strayed(self) -> np.ndarray:
-        """Whether the context had by then been far outside the range of the training data."""
+        """Whether the context had by then failed its hindcast, or left the training range."""
         return np.isposinf(self.gathered)
 
     @property
@@ -70,3 +71,4 @@ class Window:
     step: int
     frames: np.ndarray  # the accepted ones: `step` of them, or fewer where the rollout ends
     trusted: np.ndarray  # for each of `frames`
+    withheld: np.ndarray  # likewise

@@ -14,12 +14,16 @@ from runtime.plots import Reel
 from runtime.ranks import Ranks
 from runtime.runs import Run, check_finite
 from runtime.tally import Tally
+from runtime.trust import Withheld
 from runtime.writers import Unfinished
 
 PLOT_SUFFIXES = (".png", ".gif", ".svg", ".pdf")
 FAST_ENGINE = """This machine has a GPU, and this run does not use it. For the fast engine:
   pip install '.[export]' && python -m export {model} --output dit.kernels
 and then pass --engine dit.kernels"""
+OLD_CALIBRATION = """An earlier release calibrated this engine, so it trusts no frame.
+To keep its frames and regain trust, run python -m export.calibrate --keep-rule on its checkpoint,
+with data that it was not trained on, and export it again."""
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -80,6 +84,8 @@ def advise(args: argparse.Namespace, run: Run, note: str) -> None:
             f"This engine is not calibrated for {ddim_steps} DDIM steps, so {steps}trusts no "
             "frame. To find τ, run python -m export.calibrate on its checkpoint."
         )
+    elif engine.withheld(ddim_steps) == Withheld.OLD_CALIBRATION:
+        notes.append(OLD_CALIBRATION)
     if not args.output:
         notes.append("No --output is given, so the frames will not be saved.")
     elif args.ensemble > 1 and args.output.suffix.lower() == ".npy":
@@ -105,14 +111,23 @@ def roll_out(args: argparse.Namespace, run: Run, reel: Reel | None) -> Tally:
 
 
 def report_strays(engine: Engine, tally: Tally) -> None:
-    if tally.strayed.count:
-        spec, (row, frame) = engine.spec, tally.strayed.first[0]
+    """Also of those that had lost trust before they strayed."""
+    if failed := tally.withheld.get(Withheld.HINDCAST):
+        print(
+            f"In {failed.count} trajectories the model could not forecast the last observed frame "
+            f"from those before it, first in trajectory {failed.first[0][0]}. None of their frames "
+            "is trusted; check the time step, the order of the axes, the units and the physics.",
+            file=sys.stderr,
+        )
+    if count := tally.strayed.count - (failed.count if failed else 0):
+        spec, others = engine.spec, failed.first if failed else []
+        places = [place for place in tally.strayed.first if place not in others]
+        where = ", first in trajectory {} before frame {}".format(*places[0]) if places else ""
         ranges = zip(spec.channels, spec.minimum, spec.maximum, strict=True)
         print(
-            f"In {tally.strayed.count} trajectories the context lies far outside the training data "
-            f"({', '.join(f'{name} {low:.3g} to {high:.3g}' for name, low, high in ranges)}), "
-            f"first in trajectory {row} before frame {frame}. "
-            "Nothing from there on is trusted; check the input's units.",
+            f"In {count} trajectories the context lies far outside the training data "
+            f"({', '.join(f'{name} {low:.3g} to {high:.3g}' for name, low, high in ranges)})"
+            f"{where}. Nothing from there on is trusted; check the input's units.",
             file=sys.stderr,
         )
 
@@ -133,6 +148,7 @@ def summarise(args: argparse.Namespace, run: Run, tally: Tally, seconds: float) 
         "windows": tally.windows,
         "mean_step": tally.mean_step,
         "trusted_fraction": tally.trusted_fraction,
+        "withheld": {why.name.lower(): tally.withheld[why].count for why in sorted(tally.withheld)},
         "ranks": run.ranks.size,
         "resumed_frames": tally.resumed_frames,
         "seconds": seconds,
@@ -144,12 +160,17 @@ def show(summary: dict[str, Any]) -> str:
     ranks = ", on {ranks} ranks" if summary["ranks"] > 1 else ""
     members = " × {ensemble} members" if summary["ensemble"] > 1 else ""
     rule = "fixed" if summary["tau"] is None else "τ = {tau:.3g}"
+    reasons = [
+        f"{count} of {summary['trajectories'] * summary['ensemble']}: {Withheld[name.upper()].text}"
+        for name, count in summary["withheld"].items()
+    ]
     lines = {
         "engine": "{engine} ({backend})",
         "device": "{device}" + ranks,
         "input": "{input}",
         "forecast": "{trajectories}" + members + " × {frames} frames, "
         "{trusted_fraction:.0%} of them trusted",
+        "withheld": f"\n{'':11}".join(f"in {reason}" for reason in reasons),
         "resumed": summary["resumed_frames"] and "after {resumed_frames} frames",
         "mean step": "{mean_step:.2f} (" + rule + ")",
         "speed": "{frames_per_second:.1f} frames per second ({seconds:.2f} s)",
@@ -172,6 +193,7 @@ def work(args: argparse.Namespace, ranks: Ranks) -> None:
     if reel and ranks.leads:
         from runtime.plots import figures
 
+        reel.withheld = tally.withheld_from_first()
         figures.write(reel, args.plot)
     ranks.gather(None)  # so that a divergence fails all of them at once
     check_finite(tally)

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from runtime import ensembles, readers
+from runtime import bundled, ensembles, readers
 from runtime.engine import DEFAULT_FRAMES, Engine, describe_divergence
 from runtime.errors import DivergedError, InputError
 from runtime.inputs import first_frame, read_frames_and_seed, whole_number
@@ -22,8 +22,14 @@ from runtime.ranks import ALONE, Ranks
 from runtime.readers import Trajectories
 from runtime.share import Share, Watcher
 from runtime.tally import Tally
+from runtime.trust import Withheld
 from runtime.writers import Contents, Labels, Unfinished, Writer
 from runtime.writers.contents import BLOCK_VALUES, OF_ROLLOUTS
+
+OLD_RUN = (
+    "An earlier release began {output}, with no hindcast. The frames that are added now are not "
+    "trusted, and do not rely on the `trusted` of those that it wrote."
+)
 
 
 def forecast(
@@ -112,10 +118,13 @@ class Run:
             raise InputError("a run is either resumed or overwritten; choose one")
         unfinished, inputs = Unfinished(output), [*self.data.paths, self.engine.path]
 
-        def prepare(identity: dict[str, Any]) -> str:
+        def prepare(contexts: int) -> str:
+            identity = self._identity(contexts, self.labels)
             if stored := resume and unfinished.stored():
+                if bundled.replaces(self.engine.path, checksum := str(stored["run"].get("engine"))):
+                    identity = self._earlier_identity(contexts, checksum)
                 unfinished.check_resumable(stored, identity)
-                return ""
+                return "" if unfinished.has_hindcasts() else OLD_RUN.format(output=output)
             discarded = unfinished.has_work()
             unfinished.begin(self.contents, self.labels, identity, overwrite)
             if resume:
@@ -125,8 +134,8 @@ class Run:
         with ExitStack() as stack:
             claim = unfinished.claimed(self.contents, overwrite, resume, inputs)
             self.ranks.on_leader(lambda: stack.enter_context(claim))
-            identity = self._identity()
-            note = self.ranks.on_leader(lambda: prepare(identity))
+            contexts = self._digest_contexts()
+            note = self.ranks.on_leader(lambda: prepare(contexts))
             self._unfinished = unfinished
             try:
                 yield note
@@ -155,7 +164,11 @@ class Run:
             self._digest_contexts()  # which finds bad values before the work
         with Writer(unfinished, contents) if unfinished else nullcontext() as writer:
             live = None if writer else watch
-            share = Share(self.contexts, contents, self.rows, writer, live, progress or int)
+            old = unfinished and not unfinished.has_hindcasts()
+            withheld = Withheld.OLD_RUN if old else Withheld.NONE
+            share = Share(
+                self.contexts, contents, self.rows, writer, live, progress or int, withheld
+            )
             share.count_earlier_work()
             if resumed:
                 resumed(share.tally.resumed_frames)
@@ -192,14 +205,20 @@ class Run:
             **dataclasses.asdict(self.settings),
         }
 
-    def _identity(self) -> dict[str, Any]:
+    def _identity(self, contexts: int, labels: Labels) -> dict[str, Any]:
         """All that the output depends on. Files count by content, so they may be moved."""
-        read = json.dumps([self._digest_contexts(), self.labels.of_input()], sort_keys=True)
+        read = json.dumps([contexts, labels.of_input()], sort_keys=True)
         return {
-            "engine": self.labels.run["engine_sha256"],
+            "engine": labels.run["engine_sha256"],
             "input": hashlib.sha256(read.encode()).hexdigest(),
             **self._choices(),
         }
+
+    def _earlier_identity(self, contexts: int, checksum: str) -> dict[str, Any]:
+        """With a bundled model's earlier file, which stated no time step or spacing."""
+        spec = dataclasses.replace(self.engine.spec, time_step=None, spacing=())
+        given = self.data.view(time=slice(self.given))
+        return self._identity(contexts, Labels.of(given, spec, {"engine_sha256": checksum}))
 
     def _digest_contexts(self) -> int:
         """The ranks share the reading, and the sum does not depend on their number."""

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from runtime import DivergedError, Engine, InputError, Result, cli, metrics, readers
+from runtime import DivergedError, Engine, InputError, Result, Spec, cli, metrics, readers
 from runtime.engine import GPU_ROWS
 from runtime.ranks import Ranks
 from runtime.results import window_steps
@@ -20,6 +20,7 @@ Progress = Callable[[int], object] | None
 
 GROUP_VALUES = 2**26  # in a group's true frames, unless one trajectory has more
 WINDOWS_PER_TRAJECTORY = 4
+LARGEST_FIELD_ERROR = 100
 
 
 def add_data_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +39,9 @@ class Task:
     data: readers.Trajectories
     given: int
     frames: int
+    # If given, each trajectory is a stretch of the data: that of a row, from a frame on.
+    places: tuple[tuple[int, int], ...] = ()
+    stride: int = 1  # from one of its frames to the next, in the data
 
     @classmethod
     def of(
@@ -52,11 +56,20 @@ class Task:
 
     @property
     def rows(self) -> range:
-        return range(len(self.data))
+        return range(len(self.places or self.data))
+
+    def place(self, row: int) -> tuple[int, int]:
+        return self.places[row] if self.places else (row, 0)
 
     def read(self, rows: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """The given frames, and the true ones that follow."""
-        data = np.stack([self.data[row, : self.given + self.frames] for row in rows])
+        length = self.given + self.frames
+        data = np.stack(
+            [
+                self.data.view(time=slice(first, None, self.stride))[row, :length]
+                for row, first in map(self.place, rows)
+            ]
+        )
         return data[:, : self.given], data[:, self.given :]
 
     def groups(self, rows: Sequence[int], batch: int) -> Iterator[Sequence[int]]:
@@ -98,6 +111,19 @@ def score_frames(predicted: np.ndarray, observed: np.ndarray, true: np.ndarray) 
     return scores | {"diverged": diverged}
 
 
+def score_fields(predicted: np.ndarray, true: np.ndarray, spec: Spec) -> Scores:
+    """Those in which every field counts alike, whatever its units."""
+    by_frame, whole = (f(predicted, true, spec) for f in (metrics.field_errors, metrics.field_l2))
+    # A field that is zero throughout has a relative error of any size.
+    counted = np.minimum(whole, LARGEST_FIELD_ERROR)[:, spec.varying or slice(None)]
+    return {
+        "error_by_frame_and_field": by_frame,
+        "error_by_frame": by_frame.max(axis=2),
+        "l2_by_field": whole,
+        "field_l2": counted.mean(axis=1),
+    }
+
+
 def score_persistence(task: Task, rows: Sequence[int]) -> Scores:
     """Of repeating the last given frame."""
     groups = (task.read(group) for group in task.groups(rows, 1))
@@ -122,10 +148,11 @@ def score_rollouts(
         observed, true = task.read(group)
         result = roll_out(engine, observed, task.frames, ids=group, progress=progress, **sampling)
         with np.errstate(all="ignore"):
-            errors = metrics.frame_errors(result.frames, true)
-        reports = {n: getattr(result, n) for n in ("step", "uncertainty", "gathered", "trusted")}
+            errors = score_fields(result.frames, true, engine.spec)
+        names = ("step", "uncertainty", "gathered", "trusted", "withheld")
+        reports = {name: getattr(result, name) for name in names}
         scores = score_frames(result.frames, observed, true) | reports
-        return scores | {"error_by_frame": errors} | count_work(engine, result)
+        return scores | errors | count_work(engine, result)
 
     batch = sampling.get("batch") or usual_batch(engine)
     return joined([score(group) for group in task.groups(rows, batch)])

@@ -8,6 +8,7 @@ import numpy as np
 from runtime.readers import Trajectories
 from runtime.stream import Piece, State
 from runtime.tally import Tally
+from runtime.trust import Withheld
 from runtime.writers import Contents, Record, Writer
 from runtime.writers.contents import OF_ROLLOUTS
 
@@ -27,7 +28,10 @@ class Share:
         writer: Writer | None,
         watch: Watcher | None,
         progress: Callable[[int], object],
+        withheld: Withheld = Withheld.NONE,
     ) -> None:
+        """`withheld` is a reason to trust none of the frames that are still to come."""
+        self.withheld = withheld
         self.contents, self.rows, self.writer = contents, rows, writer
         self.watch, self.progress = watch, progress
         self.context_of = functools.lru_cache(1)(contexts.__getitem__)  # which members share
@@ -52,7 +56,8 @@ class Share:
                 latest = self.writer.read("frames", row, range(record.done)[-len(context) :])
                 context = np.concatenate([context, latest])
             self.running[row] = record
-            yield State(context, start, member, record.done, record.gathered, record.horizon)
+            carried = record.gathered, record.horizon, self.withheld or record.withheld
+            yield State(context, start, member, record.done, *carried)
 
     def sink(self, pieces: list[Piece]) -> None:
         frames = 0

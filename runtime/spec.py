@@ -12,15 +12,18 @@ from runtime import _core
 
 # The name of the metadata entry, and the first key in it, whose value is the format version.
 KEY = "diffusion_rollout"
-FORMAT = 2
+FORMAT = 3
+LARGE_OFFSET = 2  # standard deviations, as in csrc/spec.cpp
+CONSTANT_RANGE = 8 * float(np.finfo(np.float32).eps)  # as a share of the value: round-off
 
 
 @dataclass(frozen=True)
 class Calibration:
     """τ for one number of DDIM steps, and the fit that decides which frames are trusted.
 
-    A frame's relative error is estimated as `error_gain * gathered ** error_power`, from the
-    uncertainty gathered since the last real frame. It is trusted while that is under `tolerance`.
+    The relative error of a frame's worst field is estimated as `error_gain * u ** error_power`,
+    where u is the uncertainty gathered since the last real frame over the smallest field's size.
+    The frame is trusted while that is under `tolerance`, if the real frames passed their hindcast.
     """
 
     ddim_steps: int
@@ -30,6 +33,14 @@ class Calibration:
     error_power: float = 1.0
     short_windows: bool = False  # whether windows stop short after small steps
     step: int = 0  # a fixed step that beat every τ, and is taken in its place; or 0
+    # For each channel in turn, the most that a hindcast may miss by each of `MISS_MEASURES`.
+    hindcast_limits: tuple[float, ...] = ()
+    hindcast_order: int = 0  # of the polynomial that extrapolates the frame before the context
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether an earlier release fitted its trust, with no hindcast. It then trusts nothing."""
+        return self.error_gain > 0 and self.tolerance > 0 and not self.hindcast_limits
 
     @property
     def rule(self) -> str:
@@ -61,10 +72,44 @@ class Spec:
     time_step: float | None = None
     time_units: str = ""
     spacing: tuple[float, ...] = ()  # along x and y
+    # The indices of the channels that are carried on as they are, and of those kept from going
+    # under zero.
+    constant: tuple[int, ...] = ()
+    nonnegative: tuple[int, ...] = ()
 
     @property
     def frame_shape(self) -> tuple[int, int, int]:
         return len(self.channels), *self.grid
+
+    @property
+    def varying(self) -> list[int]:
+        """The indices of the channels that are predicted."""
+        return [index for index in range(len(self.channels)) if index not in self.constant]
+
+    @property
+    def origins(self) -> np.ndarray:
+        """From where each field's size is measured: 0, or its mean if that lies far from 0.
+
+        Beside an offset such as that of kelvin or pascals, any forecast would look accurate.
+        """
+        mean, std = np.array([self.mean, self.std], np.float32)
+        return np.where(np.abs(mean) > LARGE_OFFSET * std, mean, 0)
+
+    def calibration(self, ddim_steps: int) -> Calibration | None:
+        return next((entry for entry in self.calibrations if entry.ddim_steps == ddim_steps), None)
+
+    def tolerance(self, ddim_steps: int) -> float | None:
+        found = self.calibration(ddim_steps)
+        return found.tolerance if found else None
+
+    def with_bounds(self) -> Self:
+        """With the channels that its training data show to be constant, or never negative."""
+        ranges = list(enumerate(zip(self.minimum, self.maximum, strict=True)))
+        return dataclasses.replace(
+            self,
+            constant=tuple(i for i, (low, high) in ranges if is_constant(low, high)),
+            nonnegative=tuple(i for i, (low, _) in ranges if low >= 0),
+        )
 
     def to_dict(self) -> dict[str, Any]:
         return {KEY: FORMAT, **dataclasses.asdict(self)}
@@ -81,6 +126,10 @@ class Spec:
 
     def to_json(self, **extra: Any) -> str:
         return json.dumps(self.to_dict() | extra, separators=(",", ":"), allow_nan=False)
+
+
+def is_constant(minimum: float, maximum: float) -> bool:
+    return maximum - minimum <= CONSTANT_RANGE * abs(maximum)
 
 
 def probe_input(spec: Spec) -> tuple[np.ndarray, np.ndarray]:

@@ -12,6 +12,7 @@ from runtime.errors import InputError
 from runtime.inputs import MAX_ID, MAX_MEMBER, read_contexts, whole_number
 from runtime.results import report_columns
 from runtime.spec import Spec
+from runtime.trust import Withheld
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,9 @@ class State:
     id: int
     member: int = 0  # of an ensemble
     done: int = 0  # frames predicted so far
-    gathered: float = 0.0  # uncertainty since the last real frame; it may be infinite
+    gathered: float = 0.0  # uncertainty since the last real frame, or 0 for real frames
     horizon: int = 0  # frames for the next window to predict, or 0 as after real frames
+    withheld: int = Withheld.NONE  # why trust has ended, if it has
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,13 @@ class Piece:
     id: int
     member: int
     time: int  # how many frames came before
-    frames: np.ndarray  # (time, channel, x, y). The next five are (time,), as in `Result`.
+    frames: np.ndarray  # (time, channel, x, y). The next six are (time,), as in `Result`.
     uncertainty: np.ndarray
     step: np.ndarray
     trusted: np.ndarray
     gathered: np.ndarray
     error_estimate: np.ndarray
+    withheld: np.ndarray
     state: State | None  # from which to go on, or None in a trajectory's last piece
     diverged: bool  # whether it ends early, ahead of a frame that is not finite
 
@@ -80,15 +83,17 @@ class Stream:
             )
             done = whole_number("done", state.done, 0)
             horizon = whole_number("horizon", state.horizon, 0)
+            withheld = whole_number("withheld", state.withheld, 0, max(Withheld))
         except InputError as error:
             raise InputError(f"the state with id {state.id} cannot be used: {error}") from error
-        return contexts.array, contexts.first_frame, *names, done, float(state.gathered), horizon
+        progress = done, float(state.gathered), horizon, withheld
+        return contexts.array, contexts.first_frame, *names, *progress
 
     def _deliver(self, deliveries: list[tuple[Any, ...]]) -> None:
         pieces, context = [], self.spec.context
-        for index, time, history, reports, last, diverged, gathered, horizon in deliveries:
+        for index, time, history, reports, last, diverged, *carried in deliveries:
             names = self.running.pop(index) if last else self.running[index]
-            state = State(history[-context:].copy(), *names, time + len(reports), gathered, horizon)
+            state = State(history[-context:].copy(), *names, time + len(reports), *carried)
             columns = report_columns(reports)
             pieces.append(
                 Piece(

@@ -7,13 +7,14 @@ import numpy as np
 from runtime import estimates
 from runtime.estimates import Estimate
 from runtime.scoring import Scores
+from runtime.trust import Withheld
 
 MEANS = ("rel_l2", "vrmse", "t_above_0_9", "spectrum_distance")
 
 
-def rank(scores: Scores) -> tuple[int, float]:
+def rank(scores: Scores, error: str = "rel_l2") -> tuple[int, float]:
     """Lower is better. No accuracy makes up for a trajectory that diverged."""
-    return int(np.isnan(scores["rel_l2"]).sum()), estimates.mean(scores["rel_l2"]).value or 0
+    return int(np.isnan(scores[error]).sum()), estimates.mean(scores[error]).value or 0
 
 
 def mean_step(scores: Scores) -> Estimate:
@@ -40,6 +41,12 @@ def of_trust(trusted: np.ndarray, errors: np.ndarray, tolerance: float) -> dict[
         "trusted_within_tolerance": share(trusted, within),
         "well_within_tolerance_trusted": share(well_within, trusted),
     }
+
+
+def of_withheld(withheld: np.ndarray) -> dict[str, int]:
+    """From the reasons (trajectory, time), how many trajectories lost trust for each."""
+    counts = np.bincount(withheld[:, -1], minlength=len(Withheld))
+    return {why.name.lower(): int(counts[why]) for why in Withheld if why and counts[why]}
 
 
 def flattened(found: dict[str, Estimate], prefix: str = "") -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from runtime.trust import Withheld
 from runtime.writers.journal import NEVER, Record
 
 LISTED = 5
@@ -32,6 +33,8 @@ class Tally:
     strayed: Mishaps = field(default_factory=Mishaps)
     diverged: Mishaps = field(default_factory=Mishaps)
     output: Path | None = None  # which has another name if a trajectory diverged
+    # For each reason, the trajectories whose trust it ended, and their first untrusted frames.
+    withheld: dict[Withheld, Mishaps] = field(default_factory=dict)
 
     @property
     def mean_step(self) -> float:
@@ -51,8 +54,18 @@ class Tally:
         for mishaps, frame in (self.strayed, record.strayed), (self.diverged, record.diverged):
             if frame != NEVER:
                 mishaps.add(1, [(row, frame)])
+        if record.withheld:
+            ended = self.withheld.setdefault(Withheld(record.withheld), Mishaps())
+            ended.add(1, [(row, record.trusted)])
+
+    def withheld_from_first(self) -> Withheld:
+        """Why the first trajectory's trust ended."""
+        reasons = (reason for reason, ended in self.withheld.items() if ended.first[0][0] == 0)
+        return next(reasons, Withheld.NONE)
 
     def add(self, other: "Tally") -> None:
+        for reason, ended in other.withheld.items():
+            self.withheld.setdefault(reason, Mishaps()).add(ended.count, ended.first)
         for name, value in vars(other).items():
             if isinstance(value, Mishaps):
                 getattr(self, name).add(value.count, value.first)

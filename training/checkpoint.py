@@ -13,10 +13,11 @@ from torch import Tensor
 from runtime import files
 from runtime.errors import EngineError
 from runtime.spec import Spec, known_fields
+from training.fingerprints import Fingerprints
 from training.model import Config, DiT
 
 KEY = "diffusion_rollout_checkpoint"
-FORMAT = 2  # a reader of format 1 would drop what the spec says of DDIM steps and short windows
+FORMAT = 3  # a reader of format 2 would drop the fingerprints, and the spec's hindcast limits
 
 
 @dataclass
@@ -24,13 +25,18 @@ class Checkpoint:
     model: DiT
     spec: Spec
     recipe: dict[str, Any] = field(default_factory=dict)
+    fingerprints: Fingerprints | None = None  # of the frames that it has learnt from
 
     def describe(self) -> str:
         """Everything but the weights, as JSON."""
         config = dataclasses.asdict(self.model.config)
-        return json.dumps(
-            {"format": FORMAT, "config": config, "spec": self.spec.to_dict(), "recipe": self.recipe}
-        )
+        stored = {"format": FORMAT, "config": config, "spec": self.spec.to_dict()}
+        fingerprints = self.fingerprints and self.fingerprints.to_dict()
+        return json.dumps(stored | {"recipe": self.recipe, "fingerprints": fingerprints})
+
+    def size(self) -> int:
+        """Roughly the bytes of its file."""
+        return 4 * sum(map(Tensor.numel, self.model.parameters())) + len(self.describe())
 
     def save(self, path: Path) -> None:
         with files.replacing(path) as partial:
@@ -41,7 +47,7 @@ class Checkpoint:
     @classmethod
     def restore(cls, description: str, weights: dict[str, Tensor]) -> Self:
         stored = json.loads(description)
-        if stored["format"] not in (1, FORMAT):
+        if stored["format"] not in range(1, FORMAT + 1):
             raise ValueError(
                 f"it has format {stored['format']}, and this release reads 1 to {FORMAT}"
             )
@@ -49,7 +55,9 @@ class Checkpoint:
         model.load_state_dict(weights)
         if not all(weight.isfinite().all() for weight in weights.values()):
             raise ValueError("some of its weights are not finite")
-        return cls(model.eval(), Spec.from_dict(stored["spec"]), stored["recipe"])
+        known = stored.get("fingerprints")
+        fingerprints = Fingerprints.from_dict(known) if known else None
+        return cls(model.eval(), Spec.from_dict(stored["spec"]), stored["recipe"], fingerprints)
 
     @classmethod
     def load(cls, path: Path) -> Self:

@@ -3,11 +3,12 @@
 import argparse
 import dataclasses
 import math
+import os
 import signal
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,14 @@ import torch
 
 from runtime import cli, files, readers
 from runtime.errors import DeviceError, InputError
-from training import ranks
+from training import footprint, ranks
 from training.checkpoint import Checkpoint
 from training.model import Config
 from training.presets import DEFAULT_STEPS, Recipe
-from training.trainer import Trainer
+from training.trainer import Trainer, has_bf16
 
 SAVE_SECONDS = 60
+SUFFIXES = (".safetensors",)
 
 
 @contextmanager
@@ -68,11 +70,10 @@ def run(trainer: Trainer, state: Path) -> bool:
     return True
 
 
-def finish(checkpoint: Checkpoint, output: Path) -> None:
-    checkpoint.save(output)
+def describe(checkpoint: Checkpoint, output: Path) -> str:
     record = checkpoint.recipe
     validation = f", validation {record['validation_loss']:.4f}" if record["validation"] else ""
-    print(
+    return (
         f"wrote {output} after {record['steps_taken']} steps: loss {record['loss']:.4f}{validation}"
     )
 
@@ -98,14 +99,32 @@ def parse_arguments(parser: argparse.ArgumentParser, recipe: Recipe) -> argparse
     add("--device", help="cpu or cuda:N; default: a GPU if there is one")
     add("--compile", action="store_true", help="use torch.compile, which pays on long runs")
     add("--overwrite", action="store_true", help="replace the output, and any run left unfinished")
-    add("--resume", action="store_true", help="go on with the run that this command began")
+    add("--resume", action="store_true", help="go on with this command's run, if it began one")
+    add("--keep-outliers", action="store_true", help="train on values that look like -9999 does")
+    add("--time-step", type=float, metavar="T", help="between frames, if the file gives none")
+    add("--spacing", type=float, nargs=2, metavar=("X", "Y"), help="if the file gives none")
     readers.add_arguments(parser)
     args = parser.parse_args()
     if not (0 <= args.validation < 1 and 0 <= args.ema < 1):
         parser.error("--validation and --ema must be at least 0 and under 1")
     if args.minutes is not None and not 0 < args.minutes < math.inf:
         parser.error("--minutes must be positive")
+    stated = [*(args.spacing or ()), *([] if args.time_step is None else [args.time_step])]
+    if not all(0 < step < math.inf for step in stated):
+        parser.error("--time-step and --spacing must be positive")
     return args
+
+
+def sampling_of(args: argparse.Namespace, data: readers.Trajectories) -> dict[str, Any]:
+    """The fields of a spec that the file or the flags give."""
+    if (args.time_step and data.time_step) or (args.spacing and data.spacing):
+        flag = "--time-step" if args.time_step and data.time_step else "--spacing"
+        raise InputError(f"{args.data} has coordinates that give its own; leave out {flag}")
+    return {
+        "time_step": data.time_step or args.time_step,
+        "time_units": data.time_units,
+        "spacing": data.spacing or tuple(args.spacing or ()),
+    }
 
 
 def state_path(args: argparse.Namespace) -> Path:
@@ -113,10 +132,16 @@ def state_path(args: argparse.Namespace) -> Path:
 
 
 def check_output(args: argparse.Namespace, *inputs: Path) -> None:
-    files.check_output(args.output, [".safetensors"], args.overwrite, [args.data, *inputs])
+    """Before the data is read."""
+    files.check_output(args.output, SUFFIXES, args.overwrite, [args.data, *inputs])
+
+
+def check_state(args: argparse.Namespace) -> None:
+    """Once the output is claimed, so that the state is not that of a run under way."""
     state = state_path(args)
     if args.resume and not state.exists():
-        raise InputError(f"there is nothing to resume: {state} does not exist")
+        note = f"{args.output} has no unfinished run, so this one starts from the beginning."
+        print(note, file=sys.stderr)
     if state.exists() and not (args.resume or args.overwrite):
         raise InputError(
             f"{state} holds an unfinished run; pass --resume, or --overwrite to start anew"
@@ -139,17 +164,33 @@ def execute(
         **{name: getattr(args, name) for name in ("minutes", "batch", "ema", "validation", "seed")},
     )
 
+    config = start.model.config if isinstance(start, Checkpoint) else start
+
     def train(place: ranks.Ranks) -> None:
-        if place.rank == 0:
-            sizes = "{} trajectories of {} frames, {} channels, a {}×{} grid"
-            print(f"{sizes.format(*data.shape)}, on {device}", file=sys.stderr)
-        trainer = Trainer(data, start, recipe, place, args.compile)
-        if args.resume:
-            trainer.load_state(state)
-        finished = run(trainer, state)
-        if finished and place.rank == 0:
-            finish(trainer.checkpoint(channels, **facts), args.output)
+        leads, claim = place.rank == 0, files.claimed(args.output, SUFFIXES, args.overwrite)
+        with claim if leads else nullcontext() as draft:
+            if leads:
+                check_state(args)
+                files.check_room(args.output, footprint.disk_bytes(config))
+                sizes = "{} trajectories of {} frames, {} channels, a {}×{} grid"
+                print(f"{sizes.format(*data.shape)}, on {device}", file=sys.stderr)
+            if device.type == "cpu":
+                on_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+                footprint.check_training(config, recipe, on_machine / place.count, has_bf16(device))
+            resumes = args.resume and state.exists()
+            # An earlier release may have begun it, on data with outliers.
+            trainer = Trainer(
+                data, start, recipe, place, args.compile, args.keep_outliers or resumes
+            )
+            if resumes:
+                trainer.load_state(state)
+            finished = run(trainer, state)
+            if draft and finished:
+                checkpoint = trainer.checkpoint(channels, **facts)
+                checkpoint.save(draft)
+        if leads and finished:
             state.unlink(missing_ok=True)
+            print(describe(checkpoint, args.output))
         place.total(0)  # torchrun ends every rank when one fails, so none leaves before the write
         if not finished:
             sys.exit(f"stopped after {trainer.steps} steps; repeat the command with --resume")

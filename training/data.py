@@ -1,7 +1,7 @@
 """Normalisation, the validation split, and random windows. No more than a piece is read at once."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,18 +27,26 @@ class Statistics(NamedTuple):
     maximum: tuple[float, ...]
 
 
-def channel_statistics(data: np.ndarray | Trajectories) -> Statistics:
-    """A constant channel gets a deviation of 1."""
-    data = wrap(data)
+def pieces(data: Trajectories) -> Iterator[tuple[int, int, np.ndarray]]:
+    """All the data in order, as a trajectory, a first frame, and frames (time, channel, x, y)."""
     frames_at_once = max(PIECE_VALUES // math.prod(data.shape[2:]), 1)
-    counts, means, variances, extremes = [], [], [], []
-    for index in range(len(data)):
+    for row in range(len(data)):
         for time in range(0, data.shape[1], frames_at_once):
-            piece = data[index : index + 1, time : time + frames_at_once]
-            counts.append(piece.shape[1])
-            means.append(piece.mean(axis=(0, 1, 3, 4), dtype=np.float64))
-            variances.append(piece.var(axis=(0, 1, 3, 4), dtype=np.float64))
-            extremes += [piece.min(axis=(0, 1, 3, 4)), piece.max(axis=(0, 1, 3, 4))]
+            yield row, time, data[row, time : time + frames_at_once]
+
+
+def channel_statistics(
+    data: np.ndarray | Trajectories, watch: Callable[[np.ndarray], object] | None = None
+) -> Statistics:
+    """A constant channel gets a deviation of 1. `watch` sees each piece, to save another pass."""
+    counts, means, variances, extremes = [], [], [], []
+    for _, _, piece in pieces(wrap(data)):
+        counts.append(len(piece))
+        means.append(piece.mean(axis=(0, 2, 3), dtype=np.float64))
+        variances.append(piece.var(axis=(0, 2, 3), dtype=np.float64))
+        extremes += [piece.min(axis=(0, 2, 3)), piece.max(axis=(0, 2, 3))]
+        if watch:
+            watch(piece)
     mean = np.average(means, axis=0, weights=counts)
     std = np.sqrt(np.average(variances + (means - mean) ** 2, axis=0, weights=counts))
     std[std <= np.abs(mean) * np.finfo(np.float32).eps] = 1

@@ -3,16 +3,54 @@
 import argparse
 import dataclasses
 import math
+import sys
 from pathlib import Path
 from typing import Any
 
-from runtime import cli, readers
+from runtime import Spec, cli, readers
 from runtime.errors import InputError
+from runtime.readers.fields import engine_names
 from training.presets import DISTILLATION
 
 with cli.needs_extra("export"):
     from training import command
     from training.checkpoint import Checkpoint
+    from training.parent import is_its_data
+
+
+def channels_of(
+    args: argparse.Namespace, data: readers.Trajectories, spec: Spec
+) -> tuple[str, ...]:
+    """The data's own names, where it has any. Other fields than the model's must be asked for."""
+    known, ours = engine_names(spec), data.channels
+    if not ours or [name.casefold() for name in ours] == [name.casefold() for name in known]:
+        return spec.channels
+    if known and not args.fields:
+        raise InputError(
+            f"the data has {', '.join(ours)}, and the model was trained on {', '.join(known)}; "
+            f"pass --fields {','.join(ours)} if the new model is to predict that"
+        )
+    return ours
+
+
+def sampling_of(
+    args: argparse.Namespace, data: readers.Trajectories, parent: Checkpoint
+) -> dict[str, Any]:
+    """The data's own time step and spacing. The model's hold only for the data that it knows."""
+    found, spec = command.sampling_of(args, data), parent.spec
+    unstated = [
+        name for name in ("time_step", "spacing") if getattr(spec, name) and not found[name]
+    ]
+    if unstated and is_its_data(parent, data):
+        kept = [*unstated, *["time_units"] * ("time_step" in unstated)]
+        return found | {name: getattr(spec, name) for name in kept}
+    for name in unstated:
+        print(
+            f"This is not the model's training data, and it gives no {name.replace('_', ' ')}. The "
+            f"new model states none, unless you pass --{name.replace('_', '-')}.",
+            file=sys.stderr,
+        )
+    return found
 
 
 def main() -> None:
@@ -39,7 +77,8 @@ def main() -> None:
         spectrum=args.spectrum,
         overshoot=args.overshoot,
     )
-    command.execute(args, data, parent, recipe, parent.spec.channels)
+    channels = channels_of(args, data, parent.spec)
+    command.execute(args, data, parent, recipe, channels, **sampling_of(args, data, parent))
 
 
 if __name__ == "__main__":

@@ -1,13 +1,14 @@
 """Simulate trajectories of a PDE, to train or test on."""
 
 import argparse
+import itertools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
-from runtime import backends, cli, files
+from runtime import backends, cli, files, memory
 
 with cli.needs_extra("export"):
     from training import anisotropic_diffusion, cahn_hilliard, gray_scott, turbulent_layer
@@ -73,14 +74,18 @@ def main() -> None:
     parser.add_argument("--overwrite", action="store_true")
     args = parser.parse_args()
 
-    files.check_output(args.output, files.ARRAY_SUFFIXES, args.overwrite)
     settings = (args.pde, args.trajectories, args.seed, args.frames, args.grid)
-    if args.output.suffix.lower() == ".npy":
-        shape = stream(args.output, one_by_one(*settings), args.trajectories)
-    else:
-        data = simulate(*settings)
-        files.write_arrays(args.output, data)
-        shape = data.shape
+    with files.claimed(args.output, files.ARRAY_SUFFIXES, args.overwrite) as draft:
+        trajectories = one_by_one(*settings)
+        first = next(trajectories)
+        shape, size = (args.trajectories, *first.shape), args.trajectories * first.nbytes
+        files.check_room(args.output, size)
+        trajectories = itertools.chain([first], trajectories)
+        if args.output.suffix.lower() == ".npy":
+            stream(draft, trajectories, args.trajectories)
+        else:
+            memory.check_room(2 * size, "a .npz file", "write a .npy file, which needs none")
+            files.write_arrays(draft, np.stack(list(trajectories)))
     print(f"wrote {args.output}: {shape} as {files.AXES}")
 
 

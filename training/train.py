@@ -62,9 +62,7 @@ def main() -> None:
         recipe,
         channels,
         system=args.preset if args.preset in SYSTEMS else "",
-        time_step=data.time_step,
-        time_units=data.time_units,
-        spacing=data.spacing,
+        **command.sampling_of(args, data),
     )
 
 

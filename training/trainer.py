@@ -16,12 +16,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from runtime import files
 from runtime.errors import InputError
-from runtime.readers import Trajectories
+from runtime.readers import Trajectories, wrap
 from runtime.spec import Spec
 from training import diffusion, distillation
 from training.checkpoint import Checkpoint
 from training.data import Examples, channel_statistics, check_symmetries, hold_out
+from training.fingerprints import Fingerprints
 from training.model import Config, DiT
+from training.outliers import Extremes
+from training.parent import inherited_spec
 from training.presets import Recipe
 from training.ranks import Ranks
 
@@ -60,6 +63,7 @@ class Trainer:
         recipe: Recipe,
         ranks: Ranks,
         compiled: bool = False,
+        keep_outliers: bool = False,
     ) -> None:
         """`start` is the shape of a new model, or a trained one, which keeps its normalisation."""
         self.parent = start if isinstance(start, Checkpoint) else None
@@ -68,9 +72,16 @@ class Trainer:
             raise InputError(f"--batch {recipe.batch} does not divide among {ranks.count} ranks")
         check_symmetries(recipe.symmetries, config)
         seen, unseen = hold_out(data, recipe.validation, config.frames)
-        self.statistics = channel_statistics(data)
+        extremes = Extremes(config.channels)
+        self.statistics = channel_statistics(data, extremes.add)
+        if not keep_outliers:
+            extremes.check(wrap(data))
+        self.inherited = self.parent and inherited_spec(self.parent.spec, self.statistics)
         source = self.parent.spec if self.parent else self.statistics
         scale = source.mean, source.std
+        self.fingerprints = Fingerprints.of(seen, scale)
+        if self.parent and self.parent.fingerprints:
+            self.fingerprints |= self.parent.fingerprints
         self.config, self.recipe, self.ranks, self.data_shape = config, recipe, ranks, data.shape
         self.examples = Examples(seen, config, *scale, recipe.symmetries, recipe.seed)
         self.held_out = None if unseen is None else Examples(unseen, config, *scale)
@@ -150,10 +161,10 @@ class Trainer:
             return diffusion.loss(network, context, target, levels, noise)
 
     def checkpoint(self, channels: tuple[str, ...], **facts: Any) -> Checkpoint:
-        """`facts` are further fields of a new model's spec."""
+        """`facts` are further fields of the spec."""
         config, parent = self.config, self.parent
-        if parent:
-            spec = dataclasses.replace(parent.spec, calibrations=(), probe=())
+        if self.inherited:
+            spec = dataclasses.replace(self.inherited, channels=channels, **facts)
         else:
             facts["change_scale"] = self.change_scale
             spec = Spec(
@@ -163,6 +174,7 @@ class Trainer:
             spec = dataclasses.replace(spec, ddim_steps=steps, ddim_steps_fixed=True)
         record = dataclasses.asdict(self.recipe) | {
             "data_shape": self.data_shape,
+            "fingerprinted": True,
             "steps_taken": self.steps,
             "minutes_taken": round(self.seconds / 60, 1),
             "loss": self.loss,
@@ -171,7 +183,9 @@ class Trainer:
         if parent:
             minutes = self.seconds / 60 + parent.recipe.get("minutes_taken", 0)
             record |= {"minutes_taken": round(minutes, 1), "parent": parent.recipe}
-        return Checkpoint(copy.deepcopy(self.average).cpu(), spec, record)
+        return Checkpoint(
+            copy.deepcopy(self.average).cpu(), spec.with_bounds(), record, self.fingerprints
+        )
 
     def _settings(self) -> dict[str, Any]:
         """What a resumed run must share with the first, as JSON gives it back."""

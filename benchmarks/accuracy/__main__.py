@@ -130,7 +130,9 @@ def open_study(args: argparse.Namespace, name: str, store: Store) -> Study:
     model = open_model(name)
     device = rivals.kind_of(model.engine.device)
     runner = Runner(store, args.only, args.seconds, machine.describe(device, model.engine.threads))
-    study = Study(runner, model, *open_data(args, model), args.ddim_steps)
+    study = Study(
+        runner, model, *open_data(args, model), args.ddim_steps, shift_seed=args.test_seed
+    )
     study.fno = Operator(args.fno, model) if args.fno else None
     study.regression = open_model(args.regression, model) if args.regression else None
     paper = args.baseline or (f"{name}-paper" if f"{name}-paper" in bundled.names() else None)

@@ -64,6 +64,14 @@ LAYOUTS: dict[str, tuple[str, Sequence[Column]]] = {
         "Speed and accuracy, with differences from the paper's recipe",
         [*ERROR, *SPECTRUM, *TRACKING, *STEP, *RATE],
     ),
+    "shifts": (
+        "Trust on shifted inputs",
+        [
+            ("Starts that strayed", number("strayed_fraction", ".0%")),
+            ("Frames trusted", number("trusted_fraction", ".1%")),
+            ("Of those, within the tolerance", number("trusted_within_tolerance", ".0%")),
+        ],
+    ),
 }
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from runtime import InputError
 
 # Raise the number when a score changes its meaning.
-HEADER = b'{"diffusion_rollout_accuracy": 1}'
+HEADER = b'{"diffusion_rollout_accuracy": 2}'
 
 
 def digest(*parts: Any) -> str:

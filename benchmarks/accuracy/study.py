@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from benchmarks.accuracy import compare, derivative, rivals
+from benchmarks.accuracy import compare, derivative, rivals, shifts
 from benchmarks.accuracy.methods import PERSISTENCE, Method, Model, Operator
 from benchmarks.accuracy.runner import Data, Runner
 from benchmarks.job import DDIM_STEPS, Json
@@ -38,6 +38,7 @@ class Study:
     baseline: Model | None = None
     subject: Subject | None = None  # the baseline's model, for `rival_names`
     rival_names: Sequence[str] = ()
+    shift_seed: int = 2  # of the noise and the simulations in the table of shifted inputs
 
     def table(self, name: str) -> Json:
         """Its "rows", and any "note" on what is missing."""
@@ -173,6 +174,17 @@ class Study:
         found = compare.departures(exact, short, self.model.spec.future) if exact and short else {}
         return {"rows": self.rows(entries, entries[0], timed=True), "departures": found}
 
+    def shifted_inputs(self) -> Json:
+        if withheld := self.model.engine.withheld():
+            return {"rows": [], "note": f"No frame is trusted: {withheld.text}."}
+        rows = []
+        for name, method in shifts.methods(self.model, self.shift_seed).items():
+            scores = self.runner.scores(method, self.test, name)
+            rows.append(
+                {"name": name, "kind": "shift"} | (shifts.figures(scores) if scores else {})
+            )
+        return {"rows": rows}
+
     def speed(self) -> Json:
         ours = Entry(OURS, self.ours.method, "ours", self.model.single_windows())
         other_rule = [entry for entry in self.both_rules() if entry.method.key != ours.method.key]
@@ -233,4 +245,5 @@ TABLES: dict[str, Callable[[Study], Json]] = {
     "5": Study.runtime,
     "short": Study.short_windows,
     "speed": Study.speed,
+    "shifts": Study.shifted_inputs,
 }

@@ -218,7 +218,7 @@ dro_status dro_engine_get_calibration(const dro_engine* engine, int32_t ddim_ste
     const Spec& spec = required(engine, "engine")->core->spec;
     const Calibration* found = spec.calibration(ddim_steps ? ddim_steps : spec.ddim_steps);
     tell(tau, found ? found->tau : NAN);
-    tell(tolerance, found ? found->tolerance : NAN);
+    tell(tolerance, !found ? NAN : found->withheld() == Withheld::none ? found->tolerance : 0);
   });
 }
 
@@ -273,10 +273,10 @@ dro_status dro_rollout_advance(dro_rollout* rollout, int32_t until, const dro_ar
       const int most = int(std::min<int64_t>(core.ready(), frames->shape[0] - done));
       const FrameReport* reports = core.reports();
       int taken = 0;
-      for (; taken < most && (reports[taken].trusted || until != DRO_WHILE_TRUSTED); ++taken) {
+      for (; taken < most && (!reports[taken].withheld || until != DRO_WHILE_TRUSTED); ++taken) {
         const FrameReport& r = reports[taken];
         if (info)
-          info[done + taken] = {r.uncertainty, r.gathered, r.error_estimate, r.step, r.trusted};
+          info[done + taken] = {r.uncertainty, r.gathered, r.error_estimate, r.step, !r.withheld};
       }
       core.take(skip(output, done * output.strides[0]), taken);
       done += taken;
@@ -285,6 +285,16 @@ dro_status dro_rollout_advance(dro_rollout* rollout, int32_t until, const dro_ar
   });
   tell(count, done);
   return status;
+}
+
+dro_status dro_rollout_get_withheld(const dro_rollout* rollout, int32_t* reason,
+                                    const char** text) {
+  static_assert(DRO_WITHHELD_OLD_RUN == int(Withheld::old_run) && kWithheldReasons == 7);
+  return guarded([&] {
+    const Withheld found = required(rollout, "rollout")->core.withheld();
+    tell(reason, int32_t(found));
+    tell(text, describe(found));
+  });
 }
 
 size_t dro_rollout_state_size(const dro_rollout* rollout) {

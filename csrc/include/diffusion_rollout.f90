@@ -25,6 +25,9 @@ module diffusion_rollout
     DRO_DEVICE_ERROR = 3, DRO_OUT_OF_MEMORY = 4, DRO_DIVERGED = 5, DRO_INTERNAL_ERROR = 6
   integer, parameter, public :: DRO_CPU = -1, DRO_DEFAULT_DEVICE = -2
   integer, parameter, public :: DRO_ALL_FRAMES = 0, DRO_ONE_WINDOW = 1, DRO_WHILE_TRUSTED = 2
+  integer, parameter, public :: DRO_WITHHELD_NONE = 0, DRO_WITHHELD_UNCERTAIN = 1, &
+    DRO_WITHHELD_HINDCAST = 2, DRO_WITHHELD_OUT_OF_RANGE = 3, DRO_WITHHELD_UNCALIBRATED = 4, &
+    DRO_WITHHELD_OLD_CALIBRATION = 5, DRO_WITHHELD_OLD_RUN = 6
   integer(c_int32_t), parameter :: DRO_FLOAT = 0, DRO_DOUBLE = 1, DRO_HOST = 0, DRO_DEVICE = 1
 
   type, public :: dro_status
@@ -88,7 +91,7 @@ module diffusion_rollout
     generic :: set_context => set_context32, set_context64
     generic :: push => push32, push64
     generic :: advance => advance32, advance64
-    procedure :: state_size, restore
+    procedure :: get_withheld, state_size, restore
     procedure :: save => save_state
     final :: finalise_rollout
   end type
@@ -200,6 +203,14 @@ module diffusion_rollout
       type(c_array), intent(in) :: frames
       type(dro_frame_info), intent(inout), optional :: info(*)
       integer(c_int64_t), intent(out) :: count
+    end function
+
+    integer(c_int) function c_get_withheld(rollout, reason, text) &
+      bind(c, name="dro_rollout_get_withheld")
+      import
+      type(c_ptr), value :: rollout
+      integer(c_int32_t), intent(out), optional :: reason
+      type(c_ptr), intent(out) :: text
     end function
 
     integer(c_size_t) function c_state_size(rollout) bind(c, name="dro_rollout_state_size")
@@ -433,6 +444,18 @@ contains
     state_size = 0
     if (self%is_open()) state_size = c_state_size(self%pointer)
   end function
+
+  ! Why trust has ended where the last advance stopped.
+  subroutine get_withheld(self, status, reason, text)
+    class(dro_rollout), intent(in) :: self
+    type(dro_status), intent(out) :: status
+    integer(c_int32_t), intent(out), optional :: reason
+    character(:), allocatable, intent(out), optional :: text
+    type(c_ptr) :: words
+    if (refuse_closed(self, status)) return
+    call report(c_get_withheld(self%pointer, reason, words), status)
+    if (status%code == DRO_OK .and. present(text)) call read_string(words, text)
+  end subroutine
 
   subroutine save_state(self, state, status)
     class(dro_rollout), intent(inout) :: self

@@ -73,8 +73,9 @@ DRO_API dro_status dro_engine_get_info(const dro_engine* engine, dro_engine_info
 DRO_API dro_status dro_engine_get_channel(const dro_engine* engine, int32_t index,
                                           const char** name, double* mean, double* deviation);
 /* The τ for this many DDIM steps (0 for the engine's), and the relative error up to which frames
- * are trusted. Both are NaN if the engine is not calibrated for it. Either may be NULL. Where a
- * fixed step beat that τ in calibration, a rollout takes the step unless it is given the τ. */
+ * are trusted. Both are NaN if the engine is not calibrated for it, and the tolerance is 0 if its
+ * calibration trusts nothing. Either may be NULL. Where a fixed step beat that τ in calibration, a
+ * rollout takes the step unless it is given the τ. */
 DRO_API dro_status dro_engine_get_calibration(const dro_engine* engine, int32_t ddim_steps,
                                               double* tau, double* tolerance);
 
@@ -122,13 +123,14 @@ DRO_API void dro_rollout_destroy(dro_rollout* rollout);
 /* Starts afresh from the last C of these real frames. */
 DRO_API dro_status dro_rollout_set_context(dro_rollout* rollout, const dro_array* frames);
 /* Appends real frames, such as a solver's, after the last frame that was pushed or handed over.
- * Trust starts anew from them. A new rollout can advance once it has C frames. */
+ * Trust starts anew from them, with a hindcast in the next advance. A new rollout can advance once
+ * it has C frames. */
 DRO_API dro_status dro_rollout_push(dro_rollout* rollout, const dro_array* frames);
 
 typedef struct dro_frame_info {
   float uncertainty;    /* the norm of the samples' standard deviation, in normalised units */
   float gathered;       /* the uncertainty gathered since the last real frame */
-  float error_estimate; /* relative L2, from `gathered`; NaN without a calibration */
+  float error_estimate; /* relative L2 of the worst field; NaN without a trust fit */
   int32_t step;         /* the size of the step that accepted the frame */
   int32_t trusted;      /* 1 or 0 */
 } dro_frame_info;
@@ -145,6 +147,21 @@ enum {
  * failure. Either may be NULL, but `count` only with DRO_ALL_FRAMES. */
 DRO_API dro_status dro_rollout_advance(dro_rollout* rollout, int32_t until, const dro_array* frames,
                                        dro_frame_info* info, int64_t* count);
+
+enum {
+  DRO_WITHHELD_NONE = 0,
+  DRO_WITHHELD_UNCERTAIN = 1,       /* the estimated error has reached the tolerance */
+  DRO_WITHHELD_HINDCAST = 2,        /* the real frames do not evolve as the model expects */
+  DRO_WITHHELD_OUT_OF_RANGE = 3,    /* the context lies far outside the training data */
+  DRO_WITHHELD_UNCALIBRATED = 4,    /* the engine has no trust fit for these DDIM steps */
+  DRO_WITHHELD_OLD_CALIBRATION = 5, /* an earlier release calibrated the engine */
+  DRO_WITHHELD_OLD_RUN = 6          /* an earlier release saved the rollout */
+};
+
+/* Why trust has ended where the last advance stopped: one of the above, and the same in words that
+ * stay valid for ever. Either may be NULL. */
+DRO_API dro_status dro_rollout_get_withheld(const dro_rollout* rollout, int32_t* reason,
+                                            const char** text);
 
 /* The bytes of a saved state, which depend on the engine's shapes alone. 0 for NULL. */
 DRO_API size_t dro_rollout_state_size(const dro_rollout* rollout);

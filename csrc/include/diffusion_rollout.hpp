@@ -162,6 +162,12 @@ enum class Until : int32_t {
   while_trusted = DRO_WHILE_TRUSTED
 };
 
+// Why trust has ended.
+struct Withheld {
+  int32_t reason;  // DRO_WITHHELD_NONE while it lasts
+  const char* text;
+};
+
 // One trajectory. It may outlive its Engine.
 class Rollout {
  public:
@@ -191,6 +197,12 @@ class Rollout {
         dro_rollout_advance(get(), static_cast<int32_t>(until), frames.get(), info, &count);
     detail::check(status, count);
     return count;
+  }
+
+  Withheld withheld() const {
+    Withheld found;
+    detail::check(dro_rollout_get_withheld(get(), &found.reason, &found.text));
+    return found;
   }
 
   size_t state_size() const { return dro_rollout_state_size(get()); }

@@ -58,7 +58,9 @@ class ArrayJob final : public Job {
       batch_.copies().fill(nan_frame_.get(), NAN, spec.frame_size());
     }
     for (int64_t time = d.time + d.count; time < arrays_.frames; ++time) {
-      arrays_.reports[d.index * arrays_.frames + time] = {NAN, NAN, NAN, 0, false};
+      arrays_.reports[d.index * arrays_.frames + time] = {
+          NAN, NAN, NAN, 0,
+          int32_t(d.withheld == Withheld::none ? Withheld::uncertain : d.withheld)};
       batch_.store(nan_frame_.get(), arrays_.output.at(d.index, time), 1);
     }
   }
@@ -79,13 +81,17 @@ class StreamJob final : public Job {
     py::gil_scoped_acquire lock;
     const py::object given = next_();
     if (given.is_none()) return std::nullopt;
-    const auto [context, first_frame, id, member, done, gathered, horizon] =
-        given.cast<std::tuple<Array, int64_t, uint64_t, uint32_t, uint32_t, float, int>>();
+    const auto [context, first_frame, id, member, done, gathered, horizon, withheld] =
+        given.cast<std::tuple<Array, int64_t, uint64_t, uint32_t, uint32_t, float, int, int>>();
     batch_.copies().wait();  // for the copy of the last one, which this lets go
     context_ = context;
     follow_producer(batch_, context);
     return Start{context.trajectories(*batch_.engine, 1, first_frame, batch_.spec.context).first,
-                 trajectory_key(seed_, id, member), done, gathered, horizon};
+                 trajectory_key(seed_, id, member),
+                 done,
+                 gathered,
+                 horizon,
+                 Withheld(withheld)};
   }
 
   void deliver(const std::vector<Delivery>& deliveries) override {
@@ -97,7 +103,7 @@ class StreamJob final : public Job {
       Dense<float> history(frames_shape(spec, {spec.context + d.count}));
       targets.push_back(history.mutable_data());
       pieces.append(py::make_tuple(d.index, d.time, history, Dense<FrameReport>(d.count, d.reports),
-                                   d.last, d.diverged, d.gathered, d.horizon));
+                                   d.last, d.diverged, d.gathered, d.horizon, int(d.withheld)));
     }
     {
       py::gil_scoped_release unlocked;

@@ -41,6 +41,7 @@ void bind_devices(py::module_& m) {
       .def_property_readonly("is_gpu", &Device::is_gpu)
       .def_property_readonly("capability",
                              [](const Device& d) { return std::pair(d.major, d.minor); })
+      .def("check_process", &Device::check_process)
       .def("free_memory",
            [](Device& d) {
              Entered entered(d);
@@ -53,6 +54,7 @@ void bind_devices(py::module_& m) {
            })
       .def("__enter__",
            [](std::shared_ptr<Device> d) {
+             d->check_process();
              d->enter();
              return d;
            })
@@ -136,6 +138,7 @@ void bind_engines(py::module_& m) {
       .def_property_readonly(
           "tau",
           [](const StepRule& r) { return r.fixed_step ? std::nullopt : std::optional(r.tau); })
+      .def_property_readonly("withheld", [](const StepRule& r) { return int(r.withheld()); })
       .def_readonly("ddim_steps", &StepRule::ddim_steps)
       .def_readonly("short_windows", &StepRule::short_windows)
       .def_readonly("fixed_step", &StepRule::fixed_step);
@@ -147,7 +150,7 @@ void bind_engines(py::module_& m) {
         return std::make_shared<Engine>(file, device, backend);
       }))
       .def_property_readonly("backend", [](const Engine& e) { return e.backend->name; })
-      .def("step_rule", &Engine::step_rule)
+      .def("step_rule", &Engine::step_rule, py::keep_alive<0, 1>())
       .def("check_samples", &Engine::check_samples)
       .def("largest_batch", &Engine::largest_batch)
       .def("denoise", denoise);
@@ -178,7 +181,7 @@ py::tuple next_window(Rollout& rollout, int64_t most) {
 }
 
 void bind_rollouts(py::module_& m) {
-  PYBIND11_NUMPY_DTYPE(FrameReport, uncertainty, gathered, error_estimate, step, trusted);
+  PYBIND11_NUMPY_DTYPE(FrameReport, uncertainty, gathered, error_estimate, step, withheld);
   py::class_<Batch, std::shared_ptr<Batch>>(m, "Batch")
       .def(py::init<std::shared_ptr<Engine>, int, int, int, bool>())
       .def("roll_out", roll_out_arrays)
@@ -193,7 +196,12 @@ void bind_rollouts(py::module_& m) {
              follow_producer(batch, input);
              rollout.set_context(frames, batch.spec.context);
            })
+      .def("hindcast", &Rollout::hindcast, Unlocked())
       .def("next_window", next_window);
+  m.def("describe_withheld", [](int reason) {
+    check_range("the reason", reason, 0, kWithheldReasons - 1);
+    return describe(Withheld(reason));
+  });
   m.attr("DEFAULT_SAMPLES") = kDefaultSamples;
   m.attr("DEFAULT_DDIM_STEPS") = kDefaultDdimSteps;
   m.attr("MAX_ROWS") = kMaxRows;

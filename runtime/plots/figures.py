@@ -17,6 +17,7 @@ from PIL import Image
 
 from runtime import files
 from runtime.plots.reel import Reel
+from runtime.trust import Withheld
 
 INK, FAINT, BLUE, RED, GREEN = "#30343b", "#9aa0a8", "#1f6fb4", "#d1495b", "#e3f2e6"
 STYLE: Any = {
@@ -53,7 +54,7 @@ def page(reel: Reel) -> Figure:
     last = max(np.flatnonzero(np.isfinite(reel.forecast).any(axis=(1, 2, 3))), default=0)
     moments = np.unique(np.linspace(0, last, MOMENTS).round().astype(int))
     rows = [(c, *view) for c in range(reel.forecast.shape[1]) for view in _views(reel, c, 256)]
-    heights = (0.3 + len(rows) * (0.08 + 1.25 * _aspect(reel)), 1.9)
+    heights = (0.3 + len(rows) * (0.08 + 1.25 * _aspect(reel)), 2.1)
     figure = Figure(figsize=(9, sum(heights)), layout="constrained")
     top, bottom = figure.subfigures(2, squeeze=False, height_ratios=heights).flat
     grid = top.subplots(len(rows), len(moments), squeeze=False)
@@ -76,7 +77,7 @@ def animation(reel: Reel) -> Iterator[Image.Image]:
     channels = reel.forecast.shape[1]
     views = [(c, *view) for c in range(channels) for view in _views(reel, c, LEVELS)]
     rows, columns = sorted([channels, len(views) // channels])
-    heights = (rows * (0.35 + min(5.8 / columns, 2.4) * _aspect(reel)), 1.65)
+    heights = (rows * (0.35 + min(5.8 / columns, 2.4) * _aspect(reel)), 1.85)
     figure = Figure(figsize=(8, sum(heights)), dpi=100, layout="constrained")
     top, bottom = figure.subfigures(2, squeeze=False, height_ratios=heights).flat
     grid, images = top.subplots(rows, columns, squeeze=False), []
@@ -184,13 +185,19 @@ def _curves(panels: Sequence[Axes], reel: Reel) -> None:
         panel.plot(reel.times + 1, reel.error, color=RED, linewidth=1.2)
     # Trust is never regained, so it is one span.
     trusted = np.nansum(reel.curve("trusted") * np.diff(edges))
-    for panel, title in zip(panels, ("uncertainty", "step", "relative L2 error"), strict=False):
+    error = "relative L2 error" + ", worst field" * (len(reel.labels.channels) > 1)
+    for panel, title in zip(panels, ("uncertainty", "step", error), strict=False):
         if trusted:
             panel.axvspan(0.5, trusted + 0.5, color=GREEN, linewidth=0, zorder=0)
         panel.set(title=title, xlim=(0.5, reel.frames + 0.5), ylim=(0, None))
         panel.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     if trusted:
         step.text(0.02, 0.04, "trusted", color="#3c8a55", fontsize=8, transform=step.transAxes)
+    if reel.withheld:
+        ended = f"Trust ends after frame {round(trusted)}" if trusted else "No frame is trusted"
+        colour = INK if reel.withheld == Withheld.UNCERTAIN else RED
+        figure: Any = step.figure
+        figure.suptitle(f"{ended}: {reel.withheld.text}.", color=colour, fontsize=9)
 
 
 def _picture(canvas: FigureCanvasAgg) -> Image.Image:

@@ -9,6 +9,7 @@ import numpy as np
 from runtime import metrics
 from runtime.errors import InputError
 from runtime.runs import Run
+from runtime.trust import Withheld
 
 MOST_FRAMES, MOST_POINTS, MOST_CHANNELS, MOST_CELLS_ALONG = 100, 1000, 4, 256
 CURVES = ("uncertainty", "step", "trusted")
@@ -19,6 +20,8 @@ class Reel:
 
     def __init__(self, run: Run) -> None:
         self.labels, self.tau, self.future = run.labels, run.settings.tau, run.engine.spec.future
+        self.withheld = Withheld.NONE  # why trust ended, which is known once the run has
+        self._spec = run.engine.spec
         self.frames = frames = run.contents.frames
         self._truth = run.data.view(time=slice(run.given, None))
         _, *grid = run.contents.frame_shape
@@ -30,7 +33,7 @@ class Reel:
         shape = (len(self.times), *np.empty(run.contents.frame_shape, bool)[self._shown].shape)
         self.forecast = np.full(shape, np.nan, np.float32)  # (time, channel, x, y)
         self.truth = self.forecast.copy() if self._truth.shape[1] else None
-        self.error = np.full(len(self.times), np.nan)  # relative L2, of whole frames
+        self.error = np.full(len(self.times), np.nan)  # relative L2, of the worst field
 
         self.span = math.ceil(frames / MOST_POINTS)
         self._sums = np.zeros((len(CURVES) + 1, math.ceil(frames / self.span)))
@@ -48,9 +51,8 @@ class Reel:
                 with contextlib.suppress(InputError), np.errstate(all="ignore"):
                     true = self._truth[0, self.times[index]]
                     self.truth[index] = true[self._shown]
-                    self.error[index] = metrics.frame_errors(frame[None, None], true[None, None])[
-                        0, 0
-                    ]
+                    errors = metrics.field_errors(frame[None, None], true[None, None], self._spec)
+                    self.error[index] = errors.max()
 
     def curve(self, name: str) -> np.ndarray:
         """The mean over each `span` frames."""

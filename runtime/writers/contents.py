@@ -12,7 +12,7 @@ OF_ROLLOUTS = {
     "frames": ("<f4", "predicted frames"),
     "uncertainty": ("<f4", "L2 norm of the samples' standard deviation, in normalised units"),
     "step": ("<i4", "size of the step that accepted the frame"),
-    "trusted": ("?", "whether the estimated error is under the calibrated tolerance"),
+    "trusted": ("?", "whether the hindcast passed, and every field is likely within the tolerance"),
 }
 OF_ENSEMBLES = {
     "ensemble_mean": ("<f4", "mean over the members"),

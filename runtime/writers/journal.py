@@ -15,7 +15,7 @@ from runtime.stream import Piece
 from runtime.writers.shared_file import SharedFile
 
 SIZE = 64  # of a record, which so never crosses a disk's sector
-BODY = struct.Struct("<IfIIIIii4I12x")  # its own CRC-32 follows
+BODY = struct.Struct("<IfIIIIii4II8x")  # its own CRC-32 follows
 NEVER = -1
 
 
@@ -26,9 +26,10 @@ class Record(NamedTuple):
     windows: int = 0
     advance: int = 0  # the sum of their steps
     trusted: int = 0  # frames
-    strayed: int = NEVER  # the first frame whose context was far outside the training range
+    strayed: int = NEVER  # the first frame whose context had strayed
     diverged: int = NEVER  # the first frame that is not finite
     checksums: tuple[int, ...] = (0, 0, 0, 0)  # of what each array holds so far, for .npz
+    withheld: int = 0  # why its last frame is not trusted
 
     def after(self, piece: Piece) -> Self:
         done, state = piece.time + len(piece.frames), piece.state
@@ -43,6 +44,7 @@ class Record(NamedTuple):
             trusted=self.trusted + int(np.count_nonzero(piece.trusted)),
             strayed=piece.time if strays else self.strayed,
             diverged=done if piece.diverged else NEVER,
+            withheld=int(piece.withheld[-1]) if len(piece.withheld) else self.withheld,
         )
 
 
@@ -65,10 +67,11 @@ class Journal(SharedFile):
         if stored != _checked(stored[: BODY.size]):
             return Record()
         fields = BODY.unpack_from(stored)
-        return Record._make([*fields[:-4], fields[-4:]])
+        return Record._make([*fields[:-5], fields[-5:-1], fields[-1]])
 
     def __setitem__(self, index: int, record: Record) -> None:
-        self.write(_checked(BODY.pack(*record[:-1], *record.checksums)), SIZE * index)
+        body = BODY.pack(*record[:-2], *record.checksums, record.withheld)
+        self.write(_checked(body), SIZE * index)
 
 
 def _checked(body: bytes) -> bytes:

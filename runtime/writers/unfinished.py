@@ -1,13 +1,12 @@
 """The folder in which an output grows, and the rules for starting, resuming and ending a run."""
 
 import contextlib
-import fcntl
 import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from runtime import files
 from runtime.errors import InputError, RolloutError
@@ -17,7 +16,7 @@ from runtime.writers.formats import SUFFIXES, format_of
 from runtime.writers.journal import Journal
 from runtime.writers.labels import Labels
 
-KEY, FORMAT = "diffusion_rollout_unfinished", 1
+KEY, FORMAT = "diffusion_rollout_unfinished", 2  # format 1 had no hindcasts
 SPARE_BYTES = 2**20  # for headers
 START_AGAIN = "--overwrite to start again"
 
@@ -45,14 +44,18 @@ class Unfinished:
             whole = stored.keys() >= {"run", "offsets", "sizes", "overwrite"}
         except (ValueError, KeyError, TypeError):
             version, whole = FORMAT, False
-        if version != FORMAT:
+        if version not in (1, FORMAT):
             raise InputError(
-                f"{self.folder} is in format {version}, and this version resumes format {FORMAT}; "
+                f"{self.folder} is in format {version}, and this version resumes 1 to {FORMAT}; "
                 f"use the version that began it, or pass {START_AGAIN}"
             )
         if not whole:
             raise InputError(f"{self.manifest} is damaged; pass {START_AGAIN}")
         return stored if self.data.exists() else None  # or it was published, and not tidied
+
+    def has_hindcasts(self) -> bool:
+        """False for a run that an earlier release began."""
+        return (self.stored() or {}).get(KEY) != 1
 
     def may_replace(self) -> bool:
         """Whether a run that is to be resumed was begun with --overwrite."""
@@ -73,10 +76,10 @@ class Unfinished:
         files.check_output(self.output, SUFFIXES, True, inputs)
         self.folder.mkdir(exist_ok=True)
         with self.lock.open("ab") as lock:
-            self._lock(lock)
+            files.lock(lock, self.output)
             if self.data.exists():
                 with self.data.open("ab") as data:
-                    self._lock(data)
+                    files.lock(data, self.output)
             try:
                 self._check_flags(overwrite, resume)
                 self._check_room(contents)
@@ -155,17 +158,11 @@ class Unfinished:
         name = files.unused_name(self.output, "diverged") if diverged else self.output
         if name.exists() and not stored["overwrite"]:
             raise InputError(f"{name} has appeared since the run began; move it, and pass --resume")
+        files.keep_permissions(name, self.data)
         shutil.move(self.data, name.resolve())  # a rename, but for a diverged run behind a link
         _sync(name.resolve().parent)
         self.manifest.unlink()
         return name
-
-    def _lock(self, file: BinaryIO) -> None:
-        with contextlib.suppress(BlockingIOError):
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.fstat(file.fileno()).st_nlink:  # or its last holder has just removed it
-                return
-        raise InputError(f"another run is writing {self.output}; wait, or choose another output")
 
     def _check_flags(self, overwrite: bool, resume: bool) -> None:
         if resume and self.output.exists() and not self.may_replace():
@@ -188,8 +185,8 @@ class Unfinished:
         held = sum(512 * part.stat().st_blocks for part in self.folder.iterdir())
         if needed > (room := shutil.disk_usage(self.folder).free + held):
             raise InputError(
-                f"{self.output} would take {_size(needed)}, and its disk has room for "
-                f"{_size(room)}; free some, or ask for fewer frames"
+                f"{self.output} would take {files.size_text(needed)}, and its disk has room for "
+                f"{files.size_text(room)}; free some, or ask for fewer frames"
             )
 
     def _remove(self) -> None:
@@ -206,10 +203,6 @@ def _bytes_needed(contents: Contents, members_only: bool) -> int:
     arrays = [a for name, a in contents.arrays.items() if name in OF_ROLLOUTS or not members_only]
     rest = (2 * journal.SIZE + 32) * contents.rows + 8 * contents.frames + SPARE_BYTES
     return sum(array.nbytes for array in arrays) + rest
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
 
 
 def _sync(*paths: Path) -> None:

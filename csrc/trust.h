@@ -1,0 +1,53 @@
+// What decides whether a frame is trusted (docs/trust.md).
+#pragma once
+
+#include <array>
+#include <cmath>
+
+#include "window.h"
+
+namespace dro {
+
+// Why a frame is not trusted. The first reason to arise holds until real frames are given.
+// Saved rollouts, unfinished runs and the C interface store these numbers.
+enum class Withheld : int32_t {
+  none,
+  uncertain,
+  hindcast,
+  out_of_range,
+  uncalibrated,
+  old_calibration,
+  old_run,
+};
+constexpr int kWithheldReasons = 7;
+
+inline const char* describe(Withheld reason) {
+  constexpr const char* kTexts[kWithheldReasons] = {
+      "",
+      "the estimated error has reached the tolerance",
+      "the observed frames failed the hindcast: they do not evolve as the model expects",
+      "the context lies far outside the range of the training data",
+      "the engine has no trust fit for this number of DDIM steps",
+      "an earlier release calibrated the engine; calibrate it again with export.calibrate",
+      "an earlier release began the rollout, with no hindcast",
+  };
+  return kTexts[int(reason)];
+}
+
+// How far a hindcast missed in one field. runtime/trust.py names the five.
+constexpr int kMissMeasures = 5;
+using Miss = std::array<float, kMissMeasures>;
+
+// From the field's sums in the report of a hindcast's window.
+inline Miss measure_miss(const float* sums) {
+  const auto ratio = [](double above, double below) { return above == 0 ? 0 : above / below; };
+  // With the spread added, a field that stands still is not judged by its round-off.
+  const double change = double(sums[kChange]) + sums[kSpread];
+  // Scatter cancels in this one, so it shows a rate that is off by a few percent.
+  const float ahead = float(ratio(sums[kMissAlongChange], change));
+  return {float(std::sqrt(ratio(sums[kMiss], sums[kSize]))),
+          float(std::sqrt(ratio(sums[kMiss], change))),
+          float(std::sqrt(ratio(sums[kMiss], sums[kSpread]))), ahead, -ahead};
+}
+
+}  // namespace dro

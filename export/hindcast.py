@@ -1,0 +1,66 @@
+"""Fits how far a hindcast may miss, from those on data that the model has not learnt from."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from runtime import Engine, cli, scoring
+from runtime.scoring import Task
+from runtime.trust import MISS_MEASURES
+
+CONTEXTS, LEAST_FROM_EACH = 192, 6  # in all, and from each trajectory
+ORDER_CONTEXTS = 24  # on which the extrapolations are compared
+QUANTILE = 0.99
+# The limits lie this share beyond the misses seen, and further with fewer trajectories than this.
+MARGIN, ENOUGH_TRAJECTORIES = 0.2, 24
+LARGEST = 1e30  # since JSON has no infinity
+OVER_SIZE, AHEAD, BEHIND = map(MISS_MEASURES.index, ("over_size", "ahead", "behind"))
+
+
+@dataclass(frozen=True)
+class Hindcast:
+    order: int
+    limits: np.ndarray  # (channel, measure)
+
+    @classmethod
+    def fit(cls, engine: Engine, task: Task, sampling: dict[str, Any]) -> Self:
+        """On contexts from all over each trajectory, since a solver may hand over at any time."""
+        context, length = engine.spec.context, task.given + task.frames
+        count = max(math.ceil(CONTEXTS / len(task.rows)), LEAST_FROM_EACH)
+        # Early frames change the fastest, so they get more of the contexts.
+        ends = context + np.linspace(0, 1, count) ** 2 * (length - context)
+        places = [
+            (row, end) for row in task.rows for end in sorted({task.given, *map(round, ends)})
+        ]
+
+        def misses(order: int, chosen: list[tuple[int, int]]) -> np.ndarray:
+            with cli.progress_bar(len(chosen), "hindcast", leave=False) as bar:
+                found = []
+                for row, end in chosen:
+                    source, first = task.place(row)
+                    frames = task.data[source, first + end - context : first + end]
+                    id = scoring.window_id(row, end)
+                    found.append(engine.hindcast(frames, order, id=id, **sampling))
+                    bar.update()
+            return np.nan_to_num(found, nan=LARGEST).clip(-LARGEST, LARGEST)
+
+        picks = np.random.default_rng(0).permutation(len(places))[:ORDER_CONTEXTS]
+        few = [places[index] for index in picks]
+        orders = range(min(context - 2, 2) + 1)
+        order = min(orders, key=lambda n: np.log(misses(n, few)[..., OVER_SIZE] + 1e-9).mean())
+        return cls(order, limits_for(misses(order, places), len(task.rows)))
+
+    def passes(self, engine: Engine, frames: np.ndarray, id: int, sampling: dict[str, Any]) -> bool:
+        return bool((engine.hindcast(frames, self.order, id=id, **sampling) <= self.limits).all())
+
+
+def limits_for(misses: np.ndarray, trajectories: int) -> np.ndarray:
+    """From misses (context, channel, measure). Four digits keep an engine's metadata short."""
+    high = np.quantile(misses, QUANTILE, axis=0, method="higher")
+    width = high.copy()
+    # These two bound one signed measure, so their margin is a share of half its range.
+    width[:, [AHEAD, BEHIND]] = (high[:, [AHEAD]] + high[:, [BEHIND]]) / 2
+    limits = high + width * MARGIN * math.sqrt(max(ENOUGH_TRAJECTORIES / trajectories, 1))
+    return np.vectorize(lambda limit: float(f"{limit:.4g}"))(limits)

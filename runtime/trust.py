@@ -1,0 +1,29 @@
+"""Why a frame is not trusted, and what a hindcast measures. docs/trust.md has the method."""
+
+import enum
+
+from runtime import _core
+
+# Of each field, in the order of `Engine.hindcast` and of a calibration's limits. The last two are
+# the part of the miss along the last change, as a share of that change, and its negative.
+MISS_MEASURES = ("over_size", "over_change", "over_spread", "ahead", "behind")
+
+
+class Withheld(enum.IntEnum):
+    """Why a frame is not trusted. The first reason to arise holds until real frames are given."""
+
+    NONE = 0
+    UNCERTAIN = 1
+    HINDCAST = 2
+    OUT_OF_RANGE = 3
+    UNCALIBRATED = 4
+    OLD_CALIBRATION = 5
+    OLD_RUN = 6
+
+    @property
+    def text(self) -> str:
+        return _core.describe_withheld(self)
+
+
+class OldCalibrationWarning(UserWarning):
+    """An earlier release calibrated the engine, so it trusts no frame."""

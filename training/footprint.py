@@ -1,0 +1,45 @@
+"""Roughly what a model takes of the CPU's memory and of the disk, known before it is built.
+
+The figures lean low, so that a job that would fit is not refused.
+"""
+
+import torch
+
+from runtime import memory
+from training.model import Config, DiT
+from training.presets import Recipe
+
+# For each token, in multiples of the width: what a block keeps for the backward pass, in float32,
+# and the most that a forward pass holds at once.
+KEPT_BY_BLOCK, HELD_AT_ONCE = 20, 12
+SMALLER_MODEL = "use a preset with larger patches, a smaller grid, or a machine with more"
+
+
+def weights(config: Config) -> int:
+    with torch.device("meta"):
+        return sum(parameter.numel() for parameter in DiT(config).parameters())
+
+
+def disk_bytes(config: Config) -> int:
+    """A training state has the weights, their average and the optimisers' moments.
+
+    Each is written while the last one still exists.
+    """
+    return 2 * 4 * 4 * weights(config)
+
+
+def training_bytes(config: Config, recipe: Recipe, value_bytes: float) -> float:
+    passes = 2 * (recipe.ddim_steps or 1) if recipe.objective == "distillation" else 1
+    per_token = KEPT_BY_BLOCK * config.width * config.depth + 4 * config.patch_size
+    return value_bytes * recipe.batch * passes * config.tokens * per_token
+
+
+def check_training(config: Config, recipe: Recipe, share: float, half: bool) -> None:
+    """`share` is this machine's of each batch, and `half` says that products are in bf16."""
+    needed = share * training_bytes(config, recipe, 3 if half else 4) + 5 * 4 * weights(config)
+    memory.check_room(needed, "this training run", f"lower --batch, or {SMALLER_MODEL}")
+
+
+def check_prediction(config: Config, rows: int, value_bytes: int) -> None:
+    needed = value_bytes * (rows * config.tokens * HELD_AT_ONCE * config.width + weights(config))
+    memory.check_room(needed, "checking the model in PyTorch", SMALLER_MODEL)
