@@ -38,16 +38,21 @@ inline const char* describe(Withheld reason) {
 constexpr int kMissMeasures = 5;
 using Miss = std::array<float, kMissMeasures>;
 
+// A rate is measured half as keenly where the change is only so many times the spread.
+constexpr double kSpreadsInRate = 10;
+
 // From the field's sums in the report of a hindcast's window.
 inline Miss measure_miss(const float* sums) {
   const auto ratio = [](double above, double below) { return above == 0 ? 0 : above / below; };
-  // With the spread added, a field that stands still is not judged by its round-off.
-  const double change = double(sums[kChange]) + sums[kSpread];
-  // Scatter cancels in this one, so it shows a rate that is off by a few percent.
-  const float ahead = float(ratio(sums[kMissAlongChange], change));
-  return {float(std::sqrt(ratio(sums[kMiss], sums[kSize]))),
-          float(std::sqrt(ratio(sums[kMiss], change))),
-          float(std::sqrt(ratio(sums[kMiss], sums[kSpread]))), ahead, -ahead};
+  const auto norm = [&](HindcastSum which) { return std::sqrt(double(sums[which])); };
+  const double miss = norm(kMiss), change = norm(kChange), spread = norm(kSpread);
+  // Scatter cancels in the miss along the change, so that shows a rate that is off by a few
+  // percent. Spread is added to the change, so that a field that hardly moves is not judged by its
+  // noise.
+  const float ahead =
+      float(ratio(sums[kMissAlongChange], change * (change + kSpreadsInRate * spread)));
+  return {float(ratio(miss, norm(kSize))), float(ratio(miss, change + spread)),
+          float(ratio(miss, spread)), ahead, -ahead};
 }
 
 }  // namespace dro

@@ -10,8 +10,8 @@ from runtime import Engine, cli, scoring
 from runtime.scoring import Task
 from runtime.trust import MISS_MEASURES
 
-CONTEXTS, LEAST_FROM_EACH = 192, 6  # in all, and from each trajectory
-ORDER_CONTEXTS = 24  # on which the extrapolations are compared
+CONTEXTS, LEAST_FROM_EACH = 128, 6  # in all, and from each trajectory
+ORDER_CONTEXTS = 16  # on which the extrapolations are compared
 QUANTILE = 0.99
 # The limits lie this share beyond the misses seen, and further with fewer trajectories than this.
 MARGIN, ENOUGH_TRAJECTORIES = 0.2, 24
@@ -21,12 +21,14 @@ OVER_SIZE, AHEAD, BEHIND = map(MISS_MEASURES.index, ("over_size", "ahead", "behi
 
 @dataclass(frozen=True)
 class Hindcast:
+    sampling: dict[str, Any]  # keywords of `Engine.hindcast`
     order: int
     limits: np.ndarray  # (channel, measure)
 
     @classmethod
-    def fit(cls, engine: Engine, task: Task, sampling: dict[str, Any]) -> Self:
+    def fit(cls, engine: Engine, task: Task, ddim_steps: int, seed: int) -> Self:
         """On contexts from all over each trajectory, since a solver may hand over at any time."""
+        sampling: dict[str, Any] = {"ddim_steps": ddim_steps, "seed": seed, "step": 1}
         context, length = engine.spec.context, task.given + task.frames
         count = max(math.ceil(CONTEXTS / len(task.rows)), LEAST_FROM_EACH)
         # Early frames change the fastest, so they get more of the contexts.
@@ -50,10 +52,12 @@ class Hindcast:
         few = [places[index] for index in picks]
         orders = range(min(context - 2, 2) + 1)
         order = min(orders, key=lambda n: np.log(misses(n, few)[..., OVER_SIZE] + 1e-9).mean())
-        return cls(order, limits_for(misses(order, places), len(task.rows)))
+        return cls(sampling, order, limits_for(misses(order, places), len(task.rows)))
 
-    def passes(self, engine: Engine, frames: np.ndarray, id: int, sampling: dict[str, Any]) -> bool:
-        return bool((engine.hindcast(frames, self.order, id=id, **sampling) <= self.limits).all())
+    def passes(self, engine: Engine, frames: np.ndarray, id: int) -> bool:
+        return bool(
+            (engine.hindcast(frames, self.order, id=id, **self.sampling) <= self.limits).all()
+        )
 
 
 def limits_for(misses: np.ndarray, trajectories: int) -> np.ndarray:

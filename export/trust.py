@@ -16,6 +16,7 @@ DEFAULT_TOLERANCE = 0.1
 # The share of trusted frames within the tolerance here, with a margin over 90% for unseen data.
 PRECISION = 0.95
 POWERS = (0.25, 4)
+LEAST_FRAMES = 20  # since fewer may be within the tolerance by luck
 LEAST_UNCERTAINTY = 1e-12
 FURTHEST = 2  # trust ends by this multiple of the largest uncertainty that was seen
 LATER_STARTS, LEAST_STARTS_EACH = 32, 2  # in all, and in each trajectory
@@ -42,16 +43,22 @@ class Fitter:
         if self.engine.spec.context < 2:
             self.say("A hindcast needs a context of two frames or more, so no frame is trusted.")
             return rule
-        hindcast = Hindcast.fit(self.engine, task, self.sampling)
+        hindcast = Hindcast.fit(self.engine, task, rule.ddim_steps, self.sampling["seed"])
         asked = self.roll_out(task, hindcast)
         if not np.isfinite(asked.uncertainty).any() and self.strays(task):
             raise InputError("the input lies far outside the training data; check its units")
-        # A host may start at any time, and the promise must hold for early and late starts alike.
-        groups = [asked, *(self.roll_out(other, hindcast) for other in self.other_starts(task))]
-        for name, frames in self.wrong_inputs(task, hindcast):
-            self.say(f"The hindcast lets this data pass {name}, so trust must hold there too.")
-            groups.append(frames)
+        groups = [asked]
         gain, power = fit_error(groups, rule.tolerance)
+        if gain:  # and other groups can only bring the end of trust forward
+            end = (rule.tolerance / gain) ** (1 / power)
+            # A host may start at any time, so the promise must hold for early and late starts.
+            groups += [self.roll_out(other, hindcast, end) for other in self.other_starts(task)]
+            for name, wrong in self.wrong_inputs(task):
+                frames = self.roll_out(wrong, hindcast, end, LEAST_PASSING)
+                if np.isfinite(frames.uncertainty).any():
+                    self.say(f"Hindcasts let this data pass {name}, so trust must hold there too.")
+                    groups.append(frames)
+            gain, power = fit_error(groups, rule.tolerance)
         gain *= 1 + 1 / len(task.rows)  # since a few trajectories may all be easy ones
         trusted = gain * asked.uncertainty**power < rule.tolerance if gain else asked.errors < 0
         self.report(trusted, asked.errors, len(task.rows), rule.tolerance)
@@ -69,29 +76,36 @@ class Fitter:
         observed = task.read(task.rows[:1])[0]
         return bool(scoring.roll_out(self.engine, observed, 1, **self.sampling).strayed.all())
 
-    def roll_out(self, task: Task, hindcast: Hindcast, least_passing: float = 0) -> Frames:
-        """A trajectory that fails its hindcast is not rolled out, and has infinite uncertainty."""
-        engine, shape = self.engine, (len(task.rows), task.frames)
+    def roll_out(
+        self, task: Task, hindcast: Hindcast, end: float = math.inf, least_passing: float = 0
+    ) -> Frames:
+        """Frames are left out, as infinite, if the hindcast fails or they lie well past `end`."""
+        shape = (len(task.rows), task.frames)
         found = Frames(np.full(shape, np.inf), np.full(shape, np.inf))
         starts = dataclasses.replace(task, frames=0)
         passed = [
-            row
-            for row in task.rows
-            if hindcast.passes(engine, starts.read([row])[0][0], row, self.sampling)
+            row for row in task.rows if hindcast.passes(self.engine, starts.read([row])[0][0], row)
         ]
         if len(passed) < least_passing * len(task.rows):
             return found
-        with cli.progress_bar(len(passed) * task.frames, "frame", leave=False) as bar:
-            for rows in task.groups(passed, scoring.usual_batch(engine)):
+        if end < math.inf and task.frames > 4 * self.engine.spec.future:
+            self.fill(found, dataclasses.replace(task, frames=self.engine.spec.future), passed)
+            passed = [r for r in passed if found.uncertainty[r, self.engine.spec.future - 1] < end]
+        self.fill(found, task, passed)
+        return found
+
+    def fill(self, found: Frames, task: Task, chosen: list[int]) -> None:
+        engine, frames = self.engine, task.frames
+        with cli.progress_bar(len(chosen) * frames, "frame", leave=False) as bar:
+            for rows in task.groups(chosen, scoring.usual_batch(engine)):
                 observed, true = task.read(rows)
                 result = scoring.roll_out(
-                    engine, observed, task.frames, ids=rows, progress=bar.update, **self.sampling
+                    engine, observed, frames, ids=rows, progress=bar.update, **self.sampling
                 )
                 with np.errstate(all="ignore"):
                     errors = metrics.field_errors(result.frames, true, engine.spec)
-                    found.uncertainty[rows] = relative_uncertainty(result, engine.spec)
-                found.errors[rows] = errors.max(axis=2)
-        return found
+                    found.uncertainty[rows, :frames] = relative_uncertainty(result, engine.spec)
+                found.errors[rows, :frames] = errors.max(axis=2)
 
     def other_starts(self, task: Task) -> Iterator[Task]:
         """From the first frames, if more were given, and from all over the first half."""
@@ -106,8 +120,8 @@ class Fitter:
             shifted = tuple((row, first + delay) for row, first in places for delay in later)
             yield Task(task.data, context, frames, shifted)
 
-    def wrong_inputs(self, task: Task, hindcast: Hindcast) -> Iterator[tuple[str, Frames]]:
-        """Those that the hindcast cannot tell from the right ones, as on a slow or noisy system."""
+    def wrong_inputs(self, task: Task) -> Iterator[tuple[str, Task]]:
+        """On a slow or noisy system, or with two frames of context, a hindcast may miss these."""
         context, length = self.engine.spec.context, task.given + task.frames
         for name, stride in WRONG_INPUTS.items():
             frames = (length - 1) // abs(stride) + 1 - context
@@ -116,10 +130,7 @@ class Fitter:
             places = tuple(task.place(row) for row in task.rows)
             if stride < 0:
                 places = tuple((row, first + length - 1) for row, first in places)
-            wrong = Task(task.data, context, frames, places, stride)
-            found = self.roll_out(wrong, hindcast, LEAST_PASSING)
-            if np.isfinite(found.uncertainty).any():
-                yield name, found
+            yield name, Task(task.data, context, frames, places, stride)
 
     def report(self, trusted: np.ndarray, errors: np.ndarray, count: int, tolerance: float) -> None:
         shares = [share.value for share in summary.of_trust(trusted, errors, tolerance).values()]
@@ -142,25 +153,29 @@ def relative_uncertainty(result: Result, spec: Spec) -> np.ndarray:
 def fit_error(groups: Sequence[Frames], tolerance: float) -> tuple[float, float]:
     """The gain and power of error ≈ gain·uncertainty^power, which is `tolerance` where trust ends.
 
-    The first group gives the power, and trust ends where it first does in any group. A gain of 0
-    gives no estimate, and trusts no frame.
+    The first group gives the power and the end, which any other brings forward if too many of its
+    trusted frames would be wrong. A gain of 0 gives no estimate, and trusts no frame.
     """
     logs = [_logarithms(group, tolerance) for group in groups]
     x, y, _ = logs[0]
     if not len(x) or x[-1] <= math.log(LEAST_UNCERTAINTY):
         return 0.0, 1.0
     power = float(np.clip(np.cov(x, y, bias=True)[0, 1] / max(x.var(), 1e-12), *POWERS))
-    end = max(x[-1] for x, _, _ in logs if len(x)) + math.log(FURTHEST)
-    for x, y, within in (group for group in logs if len(group[0])):
+    end = x[-1] + math.log(FURTHEST)
+    for index, (x, y, within) in enumerate(logs):
+        if index and within[x < end].sum() >= PRECISION * (x < end).sum():
+            continue
         count = count_trusted(x, within)
-        if count == 0:
+        # Where the data does not show the end of trust, the upper edge of its errors leads to it.
+        by_edge = (np.log(tolerance) - np.quantile(y - power * x, PRECISION)) / power
+        if count == 0 and x[0] <= math.log(LEAST_UNCERTAINTY):
             return 0.0, 1.0
-        if count < len(x):
+        if count == 0:
+            end = min(end, by_edge, x[0] - math.log(FURTHEST))
+        elif count < len(x):
             end = min(end, (x[count - 1] + x[count]) / 2)
         else:
-            # The data does not show where trust ends, so follow the upper edge of its errors on.
-            edge = np.quantile(y - power * x, PRECISION)
-            end = min(end, max((np.log(tolerance) - edge) / power, x[-1] + 1e-3))
+            end = min(end, max(by_edge, x[-1] + 1e-3))
     return float(tolerance * np.exp(-power * end)), power
 
 
@@ -178,5 +193,6 @@ def count_trusted(ascending: np.ndarray, within: np.ndarray) -> int:
     """How many of the first frames to trust: the count that judges most rightly at `PRECISION`."""
     counts = np.flatnonzero(np.diff(ascending, append=np.inf) > 0) + 1  # ties go together
     right = np.cumsum(within)[counts - 1]
-    gain = np.where(right >= PRECISION * counts, right - (counts - right), 0)
+    sure = (right >= PRECISION * counts) & (counts >= min(LEAST_FRAMES, len(within)))
+    gain = np.where(sure, right - (counts - right), 0)
     return int(counts[gain.argmax()]) if gain.any() else 0

@@ -9,13 +9,19 @@ from types import SimpleNamespace
 import numpy as np
 
 from benchmarks import no_network
-from runtime import Engine, Spec
+from runtime import Calibration, Engine, Spec
 from runtime.backends import graph
 from runtime.backends.cpu import view
+from runtime.trust import MISS_MEASURES
 
 # A frame of 2·7·43 values is no multiple of 4, and gives the 512 lanes unequal shares.
 SPEC = Spec((7, 43), ("a", "b"), context=2, future=5, mean=(0.5, -3.0), std=(0.25, 2.0))
 CAUSAL = dataclasses.replace(SPEC, causal=True)
+
+
+def lenient(*fields, channels=2, **named):
+    """A calibration under which every hindcast passes."""
+    return Calibration(*fields, **named, hindcast_limits=(1e30,) * len(MISS_MEASURES) * channels)
 
 
 def write_bare_engine(path, spec=SPEC, **extra):
@@ -134,7 +140,7 @@ def stream(engine, states, frames, **settings):
 def joined(pieces, count):
     """Pieces of the trajectories with ids 0 to count - 1, with the names and shapes of a result."""
     own = [[piece for piece in pieces if piece.id == row] for row in range(count)]
-    names = ("frames", "uncertainty", "step", "trusted", "gathered", "error_estimate")
+    names = ("frames", "uncertainty", "step", "trusted", "withheld", "gathered", "error_estimate")
     return SimpleNamespace(
         **{n: np.stack([np.concatenate([getattr(p, n) for p in ps]) for ps in own]) for n in names}
     )

@@ -9,10 +9,10 @@ import onnx
 import pytest
 
 from export import onnx_engine
-from runtime import Calibration, Engine
+from runtime import Engine, metrics
 from runtime.backends.onnxruntime import ort
 from tests import c, fake_cuda
-from tests.denoisers import SPEC, assert_same, contexts
+from tests.denoisers import SPEC, assert_same, contexts, lenient
 from tests.models import SMALL, random_checkpoint, random_context
 
 pytestmark = c.needs_library
@@ -41,8 +41,10 @@ def adaptive(request, tmp_path_factory):
     path.write_bytes(onnx_engine.build(small))
     spread = Engine(path, backend="onnxruntime").rollout(context, FRAMES, ddim_steps=3)
     tau = float(np.median(spread.uncertainty))
-    calibration = Calibration(
-        3, tau, tolerance=0.25, error_gain=0.1 / tau, short_windows=request.param == "causal"
+    size = metrics.field_sizes(spread.frames, small.spec) / small.spec.std
+    gain = 0.1 * float(size.min(axis=2).mean()) / tau
+    calibration = lenient(
+        3, tau, tolerance=0.25, error_gain=gain, short_windows=request.param == "causal"
     )
     spec = dataclasses.replace(small.spec, calibrations=(calibration,))
     path.write_bytes(onnx_engine.build(dataclasses.replace(small, spec=spec)))

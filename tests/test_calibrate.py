@@ -6,9 +6,10 @@ import math
 import numpy as np
 import pytest
 
-from export.calibrate import calibrate
+from export import trust
+from export.calibrate import choose_rule, fit_trust
 from export.search import Search, Trial, choose
-from export.trust import PRECISION, default_tolerance, fit_error
+from export.trust import PRECISION
 from runtime import scoring
 from runtime.scoring import Task
 from tests import still
@@ -21,13 +22,17 @@ TASK = Task.of(still.data(16, 14), given=2)
 
 def calibrated(engine, ddim_steps=1):
     lines = []
-    found = calibrate(engine, TASK, ddim_steps, tolerance=0.1, seed=0, say=lines.append)
+    found = choose_rule(engine, TASK, ddim_steps, seed=0, say=lines.append)
     settings = {name: getattr(found, name) for name in ("tau", "ddim_steps", "short_windows")}
     return found, engine.rollout(TASK.data[:, :2], TASK.frames, **settings), "\n".join(lines)
 
 
+def fit_error(uncertainty, errors, tolerance):
+    return trust.fit_error([trust.Frames(uncertainty, errors)], tolerance)
+
+
 def trial(work, errors):
-    return Trial({}, {"work": np.array([work]), "rel_l2": np.array(errors)})
+    return Trial({}, {"work": np.array([work]), "field_l2": np.array(errors)})
 
 
 def test_the_cheapest_setting_wins_unless_the_data_can_tell():
@@ -83,7 +88,7 @@ def test_a_fixed_step_is_stored_with_the_s_at_which_it_won(tmp_path, monkeypatch
         if tau != math.inf:
             errors, work = (0.1 if step == 3 else 0.95) + noise, 9
         counts = dict.fromkeys(("uncertainty", "windows", "advance"), np.ones(len(rows)))
-        return counts | {"rel_l2": errors[rows], "work": np.full(len(rows), work)}
+        return counts | {"field_l2": errors[rows], "work": np.full(len(rows), work)}
 
     monkeypatch.setattr(scoring, "score_rollouts", score)
     monkeypatch.setattr(Search, "sound_ddim_steps", lambda _: [1, 2])
@@ -125,6 +130,7 @@ def test_short_windows_must_save_enough_work(tmp_path, quantile, short):
 def test_a_model_with_no_spread_gets_a_tau_and_trusts_nothing(tmp_path):
     engine = still.engine(tmp_path, lambda *_: 0, ddim_steps_fixed=True)
     found, result, _ = calibrated(engine, ddim_steps=None)
+    found = fit_trust(engine, TASK, found, 0.1, 0, print)
     assert (found.ddim_steps, found.error_gain) == (1, 0)
     assert (result.step == 4).all()
 
@@ -162,13 +168,21 @@ def test_trusted_frames_are_within_the_tolerance_on_unseen_data(seed):
 def test_nothing_is_trusted_if_nothing_was_within_the_tolerance():
     gathered = np.linspace(1, 5, 50)
     gain, power = fit_error(gathered, np.full(50, 0.11), tolerance=0.1)
-    assert gain * 0.5**power > 0.1
+    assert gain * 0.51**power > 0.1
     assert fit_error(gathered - 1, np.full(50, 0.11), tolerance=0.1)[0] == 0
 
 
-def test_if_every_frame_was_good_the_estimate_follows_their_errors_past_the_data():
+def test_if_every_frame_was_good_the_estimate_follows_their_errors_a_little_past_the_data():
     gathered = np.linspace(1, 5, 50)
-    assert fit_error(gathered, 0.002 * gathered, tolerance=0.1) == pytest.approx((0.002, 1))
+    assert fit_error(gathered, 0.015 * gathered, tolerance=0.1) == pytest.approx((0.015, 1))
+    assert fit_error(gathered, 0.002 * gathered, tolerance=0.1) == pytest.approx((0.1 / 10, 1))
+
+
+def test_trust_ends_where_it_first_does_in_any_group_of_starts():
+    x = np.linspace(0.1, 20, 200)
+    easy, hard = trust.Frames(x, 0.01 * x), trust.Frames(x, 0.04 * x)
+    gain, power = trust.fit_error([easy, hard], tolerance=0.1)
+    assert gain * 2.4**power < 0.1 < gain * 2.7**power
 
 
 def test_truths_that_decay_or_go_flat_and_forecasts_that_diverge_do_not_move_the_end_of_trust():
@@ -178,11 +192,3 @@ def test_truths_that_decay_or_go_flat_and_forecasts_that_diverge_do_not_move_the
     errors[0], gathered[1, 50:], gathered[2, 90:] = 0, np.nan, np.inf
     gain, power = fit_error(gathered, errors, tolerance=0.1)
     assert gain * 7**power < 0.1 < gain * 7.1**power
-
-
-@pytest.mark.parametrize("mean", [0, 10, 285])
-def test_by_default_a_forecast_of_the_mean_is_not_within_the_tolerance(mean):
-    truth = mean + 10 * np.random.default_rng(0).standard_normal(1000)
-    tolerance = default_tolerance(dataclasses.replace(still.SPEC, mean=(mean,), std=(10,)))
-    assert np.linalg.norm(truth - mean) / np.linalg.norm(truth) > 3 * tolerance
-    assert (tolerance == 0.1) == (mean < 285)

@@ -15,6 +15,7 @@ from tests.denoisers import (
     assert_same,
     contexts,
     function_engine,
+    lenient,
     toy_network,
     write_bare_engine,
 )
@@ -210,9 +211,7 @@ def test_threads_can_share_an_engine(toy):
 
 
 def test_the_calibration_gives_tau_and_trust_for_its_own_ddim_steps(tmp_path):
-    calibration = Calibration(
-        ddim_steps=4, tau=TAU, tolerance=0.3, error_gain=0.001, error_power=1.5
-    )
+    calibration = lenient(ddim_steps=4, tau=TAU, tolerance=0.3, error_gain=0.03, error_power=1.5)
     spec = dataclasses.replace(SPEC, calibrations=(calibration,))
     engine = function_engine(write_bare_engine(tmp_path / "dit.onnx", spec), toy_network)
 
@@ -220,8 +219,10 @@ def test_the_calibration_gives_tau_and_trust_for_its_own_ddim_steps(tmp_path):
     assert result.tau == TAU
     assert (np.diff(result.gathered) >= 0).all()
     assert (result.gathered >= result.uncertainty).all()
-    np.testing.assert_allclose(result.error_estimate, 0.001 * result.gathered**1.5, rtol=1e-5)
-    np.testing.assert_array_equal(result.trusted, result.error_estimate < 0.3)
+    smallest = np.linalg.norm(result.frames / np.reshape(SPEC.std, (2, 1, 1)), axis=(3, 4)).min(2)
+    estimate = 0.03 * (result.gathered / smallest) ** 1.5
+    np.testing.assert_allclose(result.error_estimate, estimate, rtol=1e-5)
+    np.testing.assert_array_equal(result.trusted, np.maximum.accumulate(estimate, axis=1) < 0.3)
     assert result.trusted[:, 0].all()
     assert not result.trusted[:, -1].any()
 
@@ -239,8 +240,8 @@ def test_the_calibration_gives_tau_and_trust_for_its_own_ddim_steps(tmp_path):
 
 
 def test_a_context_far_outside_the_training_data_is_never_trusted(tmp_path):
-    lenient = (Calibration(ddim_steps=10, tau=TAU, tolerance=1e9, error_gain=1),)
-    spec = dataclasses.replace(SPEC, minimum=(-6, -10), maximum=(6, 10), calibrations=lenient)
+    fits = (lenient(ddim_steps=10, tau=TAU, tolerance=1e9, error_gain=1),)
+    spec = dataclasses.replace(SPEC, minimum=(-6, -10), maximum=(6, 10), calibrations=fits)
     engine = function_engine(write_bare_engine(tmp_path / "dit.onnx", spec), toy_network)
     start = contexts(5)
     start[1, 0, 0, 6, 42], start[2, 1, 1, 0, 0] = 9.1, -15.1  # over a quarter of the range outside

@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 
 import runtime
-from runtime import Calibration, DivergedError, evaluate, metrics, scoring
+from runtime import DivergedError, evaluate, metrics, scoring
 from runtime.scoring import Task
 from tests import still
 from tests.commands import refusal, succeed
+from tests.denoisers import lenient
 from tests.models import random_context
 
-CALIBRATION = Calibration(1, tau=0.4, tolerance=0.1, error_gain=0.05)
+CALIBRATION = lenient(1, tau=0.4, tolerance=0.1, error_gain=0.35, channels=1)
 
 
 @pytest.fixture

@@ -12,9 +12,11 @@ import numpy as np
 import pytest
 
 from export import onnx_engine
-from runtime import Calibration, Engine, _core, metrics
+from export.trust import relative_uncertainty
+from runtime import Engine, _core, metrics
 from tests import c
 from tests.commands import succeed
+from tests.denoisers import lenient
 from tests.models import SMALL, random_checkpoint, random_context
 from training import cahn_hilliard
 
@@ -53,9 +55,10 @@ def write_engine(path, fields, trusted_windows=None, **spec):
     path.write_bytes(onnx_engine.build(checkpoint))
     if trusted_windows is not None:
         context = random_context(checkpoint.spec)[0]
-        window = python_rollout(path, context, checkpoint.spec.future).gathered.max()
-        gain = 0.5 / (float(window) * (trusted_windows + 0.4))
-        fit = Calibration(_core.DEFAULT_DDIM_STEPS, tau=1e3, tolerance=0.5, error_gain=gain)
+        result = python_rollout(path, context, checkpoint.spec.future)
+        window = relative_uncertainty(result, checkpoint.spec).max()
+        gain, channels = 0.5 / (float(window) * (trusted_windows + 0.4)), len(context[0])
+        fit = lenient(_core.DEFAULT_DDIM_STEPS, 1e3, 0.5, gain, channels=channels)
         write_engine(path, fields, calibrations=(fit,), **spec)
     return path
 

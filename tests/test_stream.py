@@ -7,13 +7,14 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from runtime import Calibration, InputError, State
+from runtime import InputError, State
 from tests.denoisers import (
     CAUSAL,
     assert_same,
     causal_engine,
     contexts,
     joined,
+    lenient,
     stream,
     toy_network,
     write_bare_engine,
@@ -24,7 +25,7 @@ FRAMES = 14
 
 @pytest.fixture
 def path(tmp_path):
-    fit = Calibration(2, 9.0, tolerance=0.3, error_gain=0.01, short_windows=True)
+    fit = lenient(2, 9.0, tolerance=0.3, error_gain=0.1, short_windows=True)
     spec = dataclasses.replace(
         CAUSAL, ddim_steps=2, calibrations=(fit,), minimum=(-6, -10), maximum=(6, 10)
     )
@@ -63,6 +64,7 @@ def test_a_run_that_is_stopped_anywhere_resumes_bit_for_bit(toy, seed):
     assert runs > 2
     result = joined(kept, 5)
     assert_same(result, expected)
+    np.testing.assert_array_equal(result.withheld, expected.withheld)
     np.testing.assert_array_equal(result.gathered, expected.gathered)
     np.testing.assert_array_equal(result.error_estimate, expected.error_estimate)
 

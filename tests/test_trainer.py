@@ -121,8 +121,8 @@ def test_a_budget_in_minutes_ends_the_run(data, monkeypatch):
 @pytest.mark.parametrize("how", ["SIGINT", "SIGTERM", "SIGKILL"])
 def test_a_resumed_run_ends_as_an_unbroken_one(data, how):
     command = [*TRAIN, "--steps=8", "--output=broken.safetensors"]
-    succeed(*TRAIN, "--steps=8", "--output=whole.safetensors")
-    assert "nothing to resume" in refusal(*command, "--resume")
+    fresh = succeed(*TRAIN, "--steps=8", "--output=whole.safetensors", "--resume")
+    assert "starts from the beginning" in fresh.err
     run = train_until_signalled(how, command[1:])
     assert run.returncode == (-9 if how == "SIGKILL" else 1), run.stderr
     assert how == "SIGKILL" or "stopped after 4 steps" in run.stderr

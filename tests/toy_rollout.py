@@ -15,11 +15,11 @@ from pathlib import Path
 
 import numpy as np
 
-from runtime import Calibration, DeviceError, Engine, Spec, cli, options
+from runtime import DeviceError, Engine, Spec, cli, options
 from runtime.backends import graph
 from runtime.backends.cpu import view
 from runtime.writers import writer
-from tests.denoisers import backend, toy_network, write_bare_engine
+from tests.denoisers import backend, lenient, toy_network, write_bare_engine
 
 SPEC = Spec(
     (5, 7),
@@ -29,7 +29,7 @@ SPEC = Spec(
     mean=(0.5, -3.0),
     std=(0.25, 2.0),
     ddim_steps=1,
-    calibrations=(Calibration(1, tau=5.0, tolerance=0.5, error_gain=0.02),),
+    calibrations=(lenient(1, tau=5.0, tolerance=0.5, error_gain=0.1),),
 )
 ROOT = str(Path(__file__).parents[1])
 POISON = 1000.0  # a start that has it in its first value diverges a few windows on

@@ -163,6 +163,10 @@ void compare(const Options& options) {
         options.ddim_steps ? options.ddim_steps : engine.info().ddim_steps);
     return;
   }
+  if (calibration->tolerance == 0) {
+    std::printf("\nNo hybrid, since no frame is trusted: %s.\n", rollout.withheld().text);
+    return;
+  }
   std::string makers;
   measure("hybrid", [&](History& run) { makers = hybrid(solver, rollout, run, info.context); });
   std::printf("\nThe hybrid's frames, by the diffusion model (D) or the solver (s):\n%s\n",

@@ -62,8 +62,10 @@ typedef struct {
   char settings[32];
   uint32_t start;
   float gathered;
-  int32_t held, waiting, finite, horizon;
-  dro_frame_info info[FUTURE];
+  int32_t held, waiting, finite;
+  int16_t horizon;
+  uint8_t withheld, awaits_hindcast;
+  dro_frame_info info[FUTURE]; /* with the reason for withholding trust in place of `trusted` */
   float frames[CONTEXT + FUTURE][FRAME];
   uint32_t checksum;
 } State;

@@ -25,7 +25,7 @@ void run_tests(void) {
   Run run;
   const int launches = driver_count("fake_graph_launches");
   advance(rollout, DRO_ONE_WINDOW, &run, 0, RUN);
-  CHECK(driver_count("fake_graph_launches") == launches + 1);
+  CHECK(driver_count("fake_graph_launches") == launches + 2); /* one is the hindcast */
   const State state = save(rollout);
   OK(dro_rollout_restore(rollout, &state, sizeof state));
   advance(rollout, DRO_WHILE_TRUSTED, &run, 0, RUN);

@@ -45,8 +45,7 @@ static void trust_ends_and_returns_with_real_frames(void) {
   int trusted = 0;
   for (int i = 0; i < RUN; ++i) {
     const dro_frame_info info = whole.info[i];
-    CHECK(fabs(info.error_estimate - 0.01 * info.gathered) < 1e-6);
-    CHECK(info.trusted == (info.error_estimate < TOLERANCE));
+    CHECK(info.trusted == (trusted == i && info.error_estimate < TOLERANCE));
     trusted += info.trusted;
   }
   CHECK(0 < trusted && trusted < RUN);

@@ -84,7 +84,9 @@ static void damage_is_refused(const State* good) {
 #define REFUSE(change, words) \
   (state = *good, change, seal_state(&state), refuse(start(NULL), &state, words))
   REFUSE(state.magic[0] = 'd', "not a saved rollout");
-  REFUSE(state.format = 2, "format 2");
+  REFUSE(state.format = 3, "format 3");
+  REFUSE(state.withheld = 7, "damaged");
+  REFUSE(state.info[0].trusted = -1, "damaged");
   REFUSE(state.probe[7] = 0.01f, "another model");
   REFUSE(state.held = -1, "damaged");
   REFUSE(state.held = CONTEXT + 1, "damaged");

@@ -76,6 +76,7 @@ void limits(const dr::Engine& engine) {
   dr::Rollout rollout = started(engine);
   CHECK(rollout.advance(frames, dr::Until::while_trusted, info) == kFuture);
   CHECK(rollout.advance(frames.slice(3, 4), dr::Until::while_trusted) == 0);
+  CHECK(rollout.withheld().reason == DRO_WITHHELD_UNCERTAIN);
   CHECK(rollout.advance(frames.slice(3, 4), dr::Until::one_window, info + 3) == kFuture);
   CHECK(rollout.advance(frames.slice(6, 1)) == 1);
   CHECK(info[2].trusted && !info[3].trusted && info[3].step == kFuture);

@@ -100,12 +100,15 @@ contains
     type(dro_rollout) :: rollout
     type(dro_frame_info) :: info(frames)
     real(real32) :: u(nx, ny, channels, frames)
-    integer :: count
+    integer :: count, reason
+    character(:), allocatable :: why
     call start(rollout)
     call rollout%advance(u, status, DRO_WHILE_TRUSTED, count, info)
     call check(count == future, "while trusted")
     call rollout%advance(u(:, :, :, 4:), status, DRO_WHILE_TRUSTED, count)
     call check(count == 0, "no longer trusted")
+    call rollout%get_withheld(status, reason, why)
+    call check(reason == DRO_WITHHELD_UNCERTAIN .and. index(why, "tolerance") > 0, "withheld")
     call rollout%advance(u(:, :, :, 4:), status, DRO_ONE_WINDOW, count, info(4:))
     call check(count == future, "one window")
     call rollout%advance(u(:, :, :, 7), status)
