@@ -1,5 +1,6 @@
 """Fits how far a hindcast may miss, from those on data that the model has not learnt from."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,7 +12,7 @@ from runtime.scoring import Task
 from runtime.trust import MISS_MEASURES
 
 CONTEXTS, LEAST_FROM_EACH = 128, 6  # in all, and from each trajectory
-ORDER_CONTEXTS = 16  # on which the extrapolations are compared
+ORDER_STRIDE = 8  # the extrapolations are compared on one context in so many
 QUANTILE = 0.99
 # The limits lie this share beyond the misses seen, and further with fewer trajectories than this.
 MARGIN, ENOUGH_TRAJECTORIES = 0.2, 24
@@ -30,25 +31,27 @@ class Hindcast:
         """On contexts from all over each trajectory, since a solver may hand over at any time."""
         sampling: dict[str, Any] = {"ddim_steps": ddim_steps, "seed": seed, "step": 1}
         context, length = engine.spec.context, task.given + task.frames
-        count = max(math.ceil(CONTEXTS / len(task.rows)), LEAST_FROM_EACH)
+        # Contexts that are less than a window apart say much the same.
+        count = min(math.ceil(CONTEXTS / len(task.rows)), length // engine.spec.future)
+        count = max(count, LEAST_FROM_EACH)
         # Early frames change the fastest, so they get more of the contexts.
         ends = context + np.linspace(0, 1, count) ** 2 * (length - context)
         places = [
             (row, end) for row in task.rows for end in sorted({task.given, *map(round, ends)})
         ]
 
-        def misses(order: int, chosen: list[tuple[int, int]]) -> np.ndarray:
-            with cli.progress_bar(len(chosen), "hindcast", leave=False) as bar:
-                found = []
-                for row, end in chosen:
-                    source, first = task.place(row)
-                    frames = task.data[source, first + end - context : first + end]
-                    id = scoring.window_id(row, end)
-                    found.append(engine.hindcast(frames, order, id=id, **sampling))
-                    bar.update()
+        @functools.cache
+        def miss(order: int, row: int, end: int) -> np.ndarray:
+            source, first = task.place(row)
+            frames = task.data[source, first + end - context : first + end]
+            found = engine.hindcast(frames, order, id=scoring.window_id(row, end), **sampling)
             return np.nan_to_num(found, nan=LARGEST).clip(-LARGEST, LARGEST)
 
-        picks = np.random.default_rng(0).permutation(len(places))[:ORDER_CONTEXTS]
+        def misses(order: int, chosen: list[tuple[int, int]]) -> np.ndarray:
+            bar = cli.progress_bar(len(chosen), "hindcast", iterable=chosen, leave=False)
+            return np.array([miss(order, *place) for place in bar])
+
+        picks = np.random.default_rng(0).permutation(len(places))[::ORDER_STRIDE]
         few = [places[index] for index in picks]
         orders = range(min(context - 2, 2) + 1)
         order = min(orders, key=lambda n: np.log(misses(n, few)[..., OVER_SIZE] + 1e-9).mean())

@@ -1,5 +1,6 @@
 """Fits which frames to trust, on rollouts of data that the model has not learnt from."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from export.hindcast import Hindcast
-from runtime import Calibration, Engine, InputError, Result, Spec, cli, metrics, scoring, summary
+from runtime import (
+    Calibration,
+    DivergedError,
+    Engine,
+    InputError,
+    Spec,
+    cli,
+    metrics,
+    scoring,
+    summary,
+)
 from runtime.scoring import Task
 
 DEFAULT_TOLERANCE = 0.1
@@ -28,7 +39,7 @@ LEAST_PASSING = 0.25
 class Frames(NamedTuple):
     """Of rollouts whose hindcasts passed, as (trajectory, time) or flat."""
 
-    uncertainty: np.ndarray  # from `relative_uncertainty`
+    uncertainty: np.ndarray  # the largest `relative_uncertainty` so far
     errors: np.ndarray  # of the worst field
 
 
@@ -88,24 +99,23 @@ class Fitter:
         ]
         if len(passed) < least_passing * len(task.rows):
             return found
-        if end < math.inf and task.frames > 4 * self.engine.spec.future:
-            self.fill(found, dataclasses.replace(task, frames=self.engine.spec.future), passed)
-            passed = [r for r in passed if found.uncertainty[r, self.engine.spec.future - 1] < end]
-        self.fill(found, task, passed)
+        for row in cli.progress_bar(len(passed), "trajectory", iterable=passed, leave=False):
+            with contextlib.suppress(DivergedError), np.errstate(all="ignore"):
+                self.follow(task, row, end, found.uncertainty[row], found.errors[row])
         return found
 
-    def fill(self, found: Frames, task: Task, chosen: list[int]) -> None:
-        engine, frames = self.engine, task.frames
-        with cli.progress_bar(len(chosen) * frames, "frame", leave=False) as bar:
-            for rows in task.groups(chosen, scoring.usual_batch(engine)):
-                observed, true = task.read(rows)
-                result = scoring.roll_out(
-                    engine, observed, frames, ids=rows, progress=bar.update, **self.sampling
-                )
-                with np.errstate(all="ignore"):
-                    errors = metrics.field_errors(result.frames, true, engine.spec)
-                    found.uncertainty[rows, :frames] = relative_uncertainty(result, engine.spec)
-                found.errors[rows, :frames] = errors.max(axis=2)
+    def follow(
+        self, task: Task, row: int, end: float, uncertainty: np.ndarray, errors: np.ndarray
+    ) -> None:
+        """Fill in one trajectory's frames, as far as the window in which it passes `end`."""
+        spec, (observed, true), done = self.engine.spec, task.read([row]), 0
+        for window in self.engine.windows(observed, task.frames, ids=row, **self.sampling):
+            frames, times = window.frames[None], slice(done, done := done + len(window.frames))
+            errors[times] = metrics.field_errors(frames, true[:, times], spec).max(axis=2)
+            uncertainty[times] = relative_uncertainty(frames, window.gathered, spec)
+            np.maximum.accumulate(uncertainty[:done], out=uncertainty[:done])  # trust never returns
+            if not uncertainty[done - 1] < end:
+                return
 
     def other_starts(self, task: Task) -> Iterator[Task]:
         """From the first frames, if more were given, and from all over the first half."""
@@ -113,8 +123,9 @@ class Fitter:
         places = [task.place(row) for row in task.rows]
         if task.given > context:
             yield Task(task.data, context, task.frames, tuple(places))
-        count = max(math.ceil(LATER_STARTS / len(places)), LEAST_STARTS_EACH)
         frames = math.ceil(task.frames / 2)
+        count = min(math.ceil(LATER_STARTS / len(places)), frames // self.engine.spec.future)
+        count = max(count, LEAST_STARTS_EACH)
         delays = np.linspace(task.given - context, length - context - frames, count + 1)[1:]
         if later := sorted({*map(round, delays)} - {task.given - context}):
             shifted = tuple((row, first + delay) for row, first in places for delay in later)
@@ -144,10 +155,10 @@ class Fitter:
             )
 
 
-def relative_uncertainty(result: Result, spec: Spec) -> np.ndarray:
-    """What `Batch::estimate_error` raises to a power, at its largest so far."""
-    sizes = (metrics.field_sizes(result.frames, spec) / spec.std)[..., spec.varying]
-    return np.maximum.accumulate(result.gathered / sizes.min(axis=2, initial=np.inf), axis=1)
+def relative_uncertainty(frames: np.ndarray, gathered: np.ndarray, spec: Spec) -> np.ndarray:
+    """What `Batch::estimate_error` raises to a power, as (trajectory, time)."""
+    sizes = (metrics.field_sizes(frames, spec) / spec.std)[..., spec.varying]
+    return gathered / sizes.min(axis=2, initial=np.inf)
 
 
 def fit_error(groups: Sequence[Frames], tolerance: float) -> tuple[float, float]:

@@ -207,8 +207,9 @@ class Engine:
                 while left:
                     accepted, reports, drawn, uncertainty, size = rollout.next_window(left)
                     left -= len(accepted)
-                    withheld = reports["withheld"].copy()
-                    yield Window(drawn, uncertainty, size, accepted, withheld == 0, withheld)
+                    columns = report_columns(reports)
+                    known = (columns[name] for name in ("trusted", "withheld", "gathered"))
+                    yield Window(drawn, uncertainty, size, accepted, *known)
 
         return generate(frames)
 

@@ -72,3 +72,4 @@ class Window:
     frames: np.ndarray  # the accepted ones: `step` of them, or fewer where the rollout ends
     trusted: np.ndarray  # for each of `frames`
     withheld: np.ndarray  # likewise
+    gathered: np.ndarray  # likewise

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from benchmarks.accuracy import compare, derivative, markdown, rivals
+from benchmarks.accuracy import compare, derivative, markdown, rivals, shifts
 from benchmarks.accuracy.methods import Method, Model
 from benchmarks.accuracy.runner import Data, Runner
 from benchmarks.accuracy.store import Store
@@ -17,8 +17,9 @@ from benchmarks.fno import Fno, Shape
 from export import onnx_engine
 from runtime import Calibration, Engine, InputError, scoring
 from runtime.scoring import Task
-from tests import oracle, still
+from tests import drifting, oracle, still
 from tests.commands import refusal, succeed
+from tests.denoisers import lenient
 from tests.models import SMALL, random_checkpoint, random_context
 
 COMMAND = "benchmarks.accuracy.__main__"
@@ -207,3 +208,22 @@ def test_the_same_settings_benchmark_sends_a_one_step_engine_here(small, tmp_pat
     dataclasses.replace(small, spec=spec).save(tmp_path / "model.safetensors")
     message = refusal("benchmarks.rollout", "--model", tmp_path / "model.safetensors")
     assert "benchmarks.accuracy" in message
+
+
+def test_the_table_of_shifts_counts_trusted_frames_that_are_wrong(tmp_path):
+    def table(engine):
+        runner = Runner(Store(tmp_path / "results"), None, 0, MACHINE)
+        data = data_of(drifting.data(4, seed=1), drifting.GIVEN)
+        rows = Study(runner, Model(engine, 0), data, None, []).table("shifts")["rows"]
+        return {row["name"]: row for row in rows}
+
+    engine = drifting.calibrated(tmp_path)
+    rows = table(engine)
+    like, reversed_ = rows[shifts.UNSHIFTED], rows["Reversed in time"]
+    result = engine.rollout(drifting.data(4, seed=1), 44, given=drifting.GIVEN)
+    assert 0 < like["trusted_fraction"] == pytest.approx(result.trusted.mean())
+    assert like["trusted_within_tolerance"] >= 0.9
+    assert (reversed_["strayed_fraction"], reversed_["trusted_fraction"]) == (1, 0)
+    credulous = drifting.engine(tmp_path, calibrations=(lenient(1, 1e3, 0.1, 1e-9),))
+    wrong = table(credulous)["Reversed in time"]
+    assert (wrong["trusted_fraction"], wrong["trusted_within_tolerance"]) == (1, 0)

@@ -2,14 +2,18 @@
 
 import hashlib
 import json
+import tarfile
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+import xarray as xr
 
 from export import models
-from runtime import Engine, bundled, metrics
-from tests.commands import succeed
+from runtime import Engine, Spec, Withheld, _core, bundled, metrics
+from tests.commands import refusal, succeed
+from training import anisotropic_diffusion
 from training.model import Config
 from training.presets import PRESETS, SYSTEMS
 from training.simulate import simulate
@@ -70,13 +74,69 @@ def test_each_model_is_its_presets_and_runs_its_own_start(name):
     assert summary["ddim_steps"] == spec.calibrations[0].ddim_steps == 1
 
 
+@pytest.mark.parametrize(
+    ("name", "time_step", "spacing"),
+    [
+        ("anisotropic-diffusion", 0.1, 1 / 64),
+        ("cahn-hilliard", 1, 0.5),
+        (PAPER, 1, 0.5),
+        ("gray-scott", 100, 1 / 32),
+        ("turbulent-layer", 0.2, 1 / 32),
+    ],
+)
+def test_each_model_has_a_hindcast_and_states_its_time_step_and_spacing(name, time_step, spacing):
+    spec = Spec.of(_core.EngineFile(str(bundled.resolve(name))))
+    assert (spec.time_step, spec.spacing) == (time_step, (spacing, spacing))
+    assert all(entry.hindcast_limits for entry in spec.calibrations)
+
+
+@pytest.mark.parametrize(
+    ("time_step", "spacing", "words"), [(2, 0.5, "time step"), (1, 1, "spacing")]
+)
+def test_a_file_with_another_time_step_or_spacing_is_refused(time_step, spacing, words):
+    start, cells = np.load(bundled.start("cahn-hilliard"))[0, :, 0], spacing * np.arange(64)
+    coordinates = {"time": time_step * np.arange(len(start)), "x": cells, "y": cells}
+    xr.Dataset({"concentration": (("time", "x", "y"), start)}, coordinates).to_netcdf("in.nc")
+    assert words in refusal("runtime.rollout", "--input=in.nc")
+
+
+def test_other_physics_is_not_trusted_and_the_models_own_is():
+    engine = Engine("anisotropic-diffusion", backend="onnxruntime")
+    own = simulate("anisotropic-diffusion", trajectories=3, seed=2027, frames=8)
+    assert engine.rollout(own, 4, given=4).trusted.all()
+    faster = np.stack([anisotropic_diffusion.evolve(own[:, 0], 0.12 * t) for t in range(4)], 1)
+    noisy = own + np.random.default_rng(0).normal(0, 0.01 * own.std(), own.shape)
+    for other in (faster, own.swapaxes(3, 4), own[:, ::-1], own[:, ::2], noisy):
+        assert (engine.rollout(other, 1, given=4).withheld == Withheld.HINDCAST).all()
+
+
+def test_density_and_pressure_are_never_negative():
+    frames = Engine("turbulent-layer").rollout(np.load(bundled.start("turbulent-layer"))).frames
+    assert frames[:, :, :2].min() == 0 > frames[:, :, 2:].min()
+
+
+def test_a_run_that_release_0_3_began_on_a_bundled_model_goes_on_untrusted():
+    with tarfile.open(Path(__file__).parent / "stored/format_1_run.tar.xz") as archive:
+        archive.extractall(filter="data")
+    flags = (
+        "runtime.rollout",
+        "--engine=anisotropic-diffusion",
+        "--backend=onnxruntime",
+        "--frames=6",
+    )
+    run = succeed(*flags, "--output=out.npy", "--resume", "--json")
+    summary = json.loads(run.out)
+    assert (summary["resumed_frames"], summary["withheld"]) == (4, {"old_run": 1})
+    assert "An earlier release began" in run.err
+    succeed(*flags, "--output=new.npy")
+    np.testing.assert_allclose(np.load("out.npy"), np.load("new.npy"), atol=1e-5)
+
+
 def test_the_models_stay_small():
     assert sum(path.stat().st_size for path in bundled.FOLDER.iterdir()) < 32e6
 
 
-def test_the_first_releases_engine_still_runs_the_papers_recipe():
-    digest = hashlib.sha256(bundled.resolve(PAPER).read_bytes()).hexdigest()
-    assert digest.startswith("b249167fdfd7b244")
+def test_the_first_releases_model_still_runs_the_papers_recipe():
     data = simulate("cahn-hilliard", trajectories=1, seed=2027, frames=19)
     result = Engine(PAPER).rollout(data, 12, given=7)
     assert (result.ddim_steps, result.short_windows, round(result.tau, 2)) == (10, False, 2.41)

@@ -211,7 +211,7 @@ def test_threads_can_share_an_engine(toy):
 
 
 def test_the_calibration_gives_tau_and_trust_for_its_own_ddim_steps(tmp_path):
-    calibration = lenient(ddim_steps=4, tau=TAU, tolerance=0.3, error_gain=0.03, error_power=1.5)
+    calibration = lenient(ddim_steps=4, tau=TAU, tolerance=0.3, error_gain=0.15, error_power=1.5)
     spec = dataclasses.replace(SPEC, calibrations=(calibration,))
     engine = function_engine(write_bare_engine(tmp_path / "dit.onnx", spec), toy_network)
 
@@ -220,7 +220,7 @@ def test_the_calibration_gives_tau_and_trust_for_its_own_ddim_steps(tmp_path):
     assert (np.diff(result.gathered) >= 0).all()
     assert (result.gathered >= result.uncertainty).all()
     smallest = np.linalg.norm(result.frames / np.reshape(SPEC.std, (2, 1, 1)), axis=(3, 4)).min(2)
-    estimate = 0.03 * (result.gathered / smallest) ** 1.5
+    estimate = 0.15 * (result.gathered / smallest) ** 1.5
     np.testing.assert_allclose(result.error_estimate, estimate, rtol=1e-5)
     np.testing.assert_array_equal(result.trusted, np.maximum.accumulate(estimate, axis=1) < 0.3)
     assert result.trusted[:, 0].all()

@@ -38,8 +38,10 @@ def test_a_page_shows_the_forecast_the_truth_and_their_difference(toy):
     for name in ("uncertainty", "step"):
         drawn = curves[name].patches[0].get_data().values
         np.testing.assert_array_equal(drawn, getattr(result, name)[0])
-    errors = metrics.frame_errors(result.frames, data[:, 3:])[0]
-    np.testing.assert_allclose(curves["relative L2 error"].lines[0].get_ydata(), errors)
+    errors = metrics.field_errors(result.frames, data[:, 3:], toy.engine.spec)[0].max(axis=1)
+    np.testing.assert_allclose(
+        curves["relative L2 error, worst field"].lines[0].get_ydata(), errors
+    )
 
 
 def test_long_names_keep_to_their_rows(toy):

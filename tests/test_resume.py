@@ -25,7 +25,7 @@ ROLLOUT = "runtime.rollout"
 
 
 def interrupted(toy, windows, *flags):
-    """Ctrl-C, after so many windows."""
+    """Ctrl-C, after so many windows. Hindcasts count too."""
     count = itertools.count()
 
     def stop():
@@ -57,7 +57,7 @@ def contents_of(folder):
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_a_run_that_is_stopped_again_and_again_equals_an_unbroken_one(toy, suffix):
     rng, path = np.random.default_rng(len(suffix)), f"out{suffix}"
-    for windows, batch in zip((1, *rng.integers(1, 4, 3)), itertools.cycle((1, 2, 4))):
+    for windows, batch in zip((2, *rng.integers(2, 5, 3)), itertools.cycle((1, 2, 4))):
         flags = ["--output", path, "--resume", f"--batch={batch}", "--ensemble=2"]
         stopped = interrupted(toy, windows, *flags)
         assert stopped.status == 130 and "with --resume" in stopped.err
@@ -137,7 +137,7 @@ def test_it_resumes_after_sealing(toy, monkeypatch, path):
 
 
 def test_a_damaged_record_costs_its_trajectory_alone(toy):
-    interrupted(toy, 14, "--output=out.npz", "--step=4", "--batch=1")
+    interrupted(toy, 17, "--output=out.npz", "--step=4", "--batch=1")
     with open("out.npz.unfinished/run.journal", "r+b") as file:
         file.seek(journal.SIZE + 13)
         file.write(b"\xff")
@@ -174,7 +174,7 @@ def test_changes_are_refused_and_the_run_is_kept(toy):
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("run.json", '{"diffusion_rollout_unfinished": 2}', "in format 2"),
+        ("run.json", '{"diffusion_rollout_unfinished": 3}', "in format 3"),
         ("run.json", '{"diffusion_ro', "damaged"),
         ("output.partial", "", "cut short"),
         ("run.journal", "", "cut short"),

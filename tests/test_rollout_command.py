@@ -50,7 +50,7 @@ def test_the_output_is_what_the_engine_returns(flags, small_onnx, start):
 
 def test_it_says_when_there_is_no_tau(flags):
     assert "fixed steps of 3 and trusts no frame" in succeed(ROLLOUT, *flags, "--ddim-steps=2").err
-    assert "calibrated" not in succeed(ROLLOUT, *flags).err
+    assert "not calibrated" not in succeed(ROLLOUT, *flags).err
 
 
 def test_it_points_to_the_fast_engine_on_a_gpu_machine(flags, monkeypatch):

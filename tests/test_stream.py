@@ -112,7 +112,7 @@ def test_the_sink_works_while_the_next_window_runs(path):
 
     def network(*inputs):
         windows.append(None)
-        if len(windows) == 3 and writing.wait(30):  # the second window's first DDIM step
+        if len(windows) == 5 and writing.wait(30):  # after the hindcast and a window
             overlapped.set()
         return toy_network(*inputs)
 

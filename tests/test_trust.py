@@ -102,8 +102,9 @@ def test_verdicts_do_not_depend_on_the_batch_or_on_how_the_frames_are_taken(engi
 
 def test_calibration_and_the_core_estimate_the_same_error(engine):
     result, fit = engine.rollout(UNSEEN[:2], FRAMES, given=GIVEN), engine.spec.calibrations[0]
-    ours = fit.error_gain * relative_uncertainty(result, engine.spec) ** fit.error_power
-    np.testing.assert_allclose(np.maximum.accumulate(result.error_estimate, 1), ours, rtol=1e-5)
+    uncertainty = relative_uncertainty(result.frames, result.gathered, engine.spec)
+    ours = fit.error_gain * uncertainty**fit.error_power
+    np.testing.assert_allclose(result.error_estimate, ours, rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -146,9 +147,7 @@ def test_limits_are_wider_after_few_trajectories():
     assert (limits_for(misses, 24) > misses.max(axis=0)).all()
 
 
-def test_an_earlier_calibration_gives_the_same_frames_and_says_it_trusts_none(
-    engine, tmp_path
-):
+def test_an_earlier_calibration_gives_the_same_frames_and_says_it_trusts_none(engine, tmp_path):
     old = dataclasses.replace(engine.spec.calibrations[0], hindcast_limits=())
     with pytest.warns(OldCalibrationWarning, match="calibrate it again"):
         earlier = drifting.engine(tmp_path, calibrations=(old,))

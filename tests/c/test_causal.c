@@ -9,8 +9,8 @@ static void use(const char* old, const char* with) {
 static void the_engine_gives_the_default_ddim_steps(void) {
   dro_settings settings = usual_settings();
   const Run expected = finish(start(&settings), RUN);
-  use("\"diffusion_rollout\":1",
-      "\"diffusion_rollout\":2,\"ddim_steps\":3,\"ddim_steps_fixed\":true");
+  use("\"diffusion_rollout\":3",
+      "\"diffusion_rollout\":3,\"ddim_steps\":3,\"ddim_steps_fixed\":true");
   dro_engine_info info = {.size = sizeof info};
   OK(dro_engine_get_info(engine, &info));
   CHECK(info.ddim_steps == DDIM_STEPS && info.ddim_steps_fixed == 1 && info.causal == 0);
