@@ -188,7 +188,8 @@ double Batch::estimate_error(int slot, int lead, const Trajectory& trajectory) c
       smallest = std::min<double>(smallest, field_report(slot, channel)[lead]);
   }
   const Calibration& fit = *trajectory.rule.calibration;
-  return fit.error_gain * std::pow(trajectory.gathered / std::sqrt(smallest), fit.error_power);
+  const double uncertainty = trajectory.gathered / std::pow(std::sqrt(smallest), fit.size_power);
+  return fit.error_gain * std::pow(uncertainty, fit.error_power);
 }
 
 Outcome Batch::accept(int slot, Trajectory& trajectory, FrameReport* reports) const {

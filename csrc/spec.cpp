@@ -67,6 +67,7 @@ Calibration read_calibration(const Json& entry, const Spec& spec) {
   if (const Json* value = entry.find("tolerance")) calibration.tolerance = value->number();
   if (const Json* value = entry.find("error_gain")) calibration.error_gain = value->number();
   if (const Json* value = entry.find("error_power")) calibration.error_power = value->number();
+  if (const Json* value = entry.find("size_power")) calibration.size_power = value->number();
   if (const Json* value = entry.find("short_windows")) calibration.short_windows = value->boolean();
   if (const Json* value = entry.find("step"))
     calibration.step = int(value->integer(0, spec.future));

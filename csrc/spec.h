@@ -17,7 +17,7 @@ constexpr int kDefaultDdimSteps = 10, kMaxDdimSteps = 1000;
 struct Calibration {
   int ddim_steps = 0;
   int step = 0;  // a fixed step to take in place of τ, or 0
-  double tau = 0, tolerance = 0, error_gain = 0, error_power = 1;
+  double tau = 0, tolerance = 0, error_gain = 0, error_power = 1, size_power = 1;
   bool short_windows = false;
   std::vector<float> hindcast_limits;  // (channel, measure of the miss)
   int hindcast_order = 0;

@@ -19,7 +19,7 @@ def build(checkpoint: Checkpoint) -> bytes:
     config = checkpoint.model.config
     # Unfused attention holds its logits and weights at once, and an arena rounds sizes up.
     row_floats = 4 * config.tokens * (config.heads * config.tokens + 4 * config.width)
-    memory.check_room(4 * row_floats, "checking dit.onnx", footprint.SMALLER_MODEL)
+    memory.check_room(2 * row_floats, "checking dit.onnx", footprint.SMALLER_MODEL)
     model = build_graph(checkpoint.model, half=False)
     text = metadata.describe(checkpoint, row_bytes=4 * row_floats)
     helper.set_model_props(model, {spec.KEY: text, checkpoints.KEY: checkpoint.describe()})

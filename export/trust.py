@@ -34,13 +34,29 @@ LATER_STARTS, LEAST_STARTS_EACH = 32, 2  # in all, and in each trajectory
 # Wrong input that any data can be made into. It counts where this share of it passes the hindcast.
 WRONG_INPUTS = {"at twice the frame interval": 2, "in reverse": -1}
 LEAST_PASSING = 0.25
+# Fainter fields can pass the hindcast and still drift, so the data is also tried at this amplitude.
+FAINT, SIZE_POWERS = 0.25, (1.0, 2.0, 3.0, 4.0)
 
 
 class Frames(NamedTuple):
     """Of rollouts whose hindcasts passed, as (trajectory, time) or flat."""
 
-    uncertainty: np.ndarray  # the largest `relative_uncertainty` so far
+    uncertainty: np.ndarray  # gathered, over a power of the size; the largest so far
     errors: np.ndarray  # of the worst field
+
+
+class Rollouts(NamedTuple):
+    """(trajectory, time). Frames that were left out have gathered an infinite uncertainty."""
+
+    gathered: np.ndarray
+    sizes: np.ndarray  # from `smallest_sizes`
+    errors: np.ndarray
+
+    def frames(self, size_power: float) -> Frames:
+        """As in `Batch::estimate_error`. Trust never returns, so the largest so far counts."""
+        with np.errstate(all="ignore"):
+            uncertainty = self.gathered / self.sizes**size_power
+        return Frames(np.maximum.accumulate(uncertainty, axis=1), self.errors)
 
 
 @dataclass(frozen=True)
@@ -55,23 +71,29 @@ class Fitter:
             self.say("A hindcast needs a context of two frames or more, so no frame is trusted.")
             return rule
         hindcast = Hindcast.fit(self.engine, task, rule.ddim_steps, self.sampling["seed"])
-        asked = self.roll_out(task, hindcast)
-        if not np.isfinite(asked.uncertainty).any() and self.strays(task):
+        tolerance, asked = rule.tolerance, self.roll_out(task, hindcast)
+        if not np.isfinite(asked.gathered).any() and self.strays(task):
             raise InputError("the input lies far outside the training data; check its units")
-        groups = [asked]
-        gain, power = fit_error(groups, rule.tolerance)
+        faint = self.roll_out(task, hindcast, least_passing=LEAST_PASSING, amplitude=FAINT)
+
+        def trusted_at(size_power: float) -> int:
+            pair = [asked.frames(size_power), faint.frames(size_power)]
+            return int(trusted_by(pair[0], *fit_error(pair, tolerance), tolerance).sum())
+
+        size_power = max(SIZE_POWERS, key=trusted_at) if np.isfinite(faint.gathered).any() else 1.0
+        groups = [asked.frames(size_power), faint.frames(size_power)]
+        gain, power = fit_error(groups, tolerance)
         if gain:  # and other groups can only bring the end of trust forward
-            end = (rule.tolerance / gain) ** (1 / power)
+            stop = size_power, (tolerance / gain) ** (1 / power)
             # A host may start at any time, so the promise must hold for early and late starts.
-            groups += [self.roll_out(other, hindcast, end) for other in self.other_starts(task)]
+            others = [self.roll_out(other, hindcast, stop) for other in self.other_starts(task)]
             for name, wrong in self.wrong_inputs(task):
-                frames = self.roll_out(wrong, hindcast, end, LEAST_PASSING)
-                if np.isfinite(frames.uncertainty).any():
+                others.append(self.roll_out(wrong, hindcast, stop, LEAST_PASSING))
+                if np.isfinite(others[-1].gathered).any():
                     self.say(f"Hindcasts let this data pass {name}, so trust must hold there too.")
-                    groups.append(frames)
-            gain, power = fit_error(groups, rule.tolerance)
+            gain, power = fit_error([*groups, *(o.frames(size_power) for o in others)], tolerance)
         gain *= 1 + 1 / len(task.rows)  # since a few trajectories may all be easy ones
-        trusted = gain * asked.uncertainty**power < rule.tolerance if gain else asked.errors < 0
+        trusted = trusted_by(groups[0], gain, power, tolerance)
         self.report(trusted, asked.errors, len(task.rows), rule.tolerance)
         if not gain:
             return rule
@@ -79,6 +101,7 @@ class Fitter:
             rule,
             error_gain=gain,
             error_power=power,
+            size_power=size_power,
             hindcast_limits=tuple(hindcast.limits.ravel().tolist()),
             hindcast_order=hindcast.order,
         )
@@ -88,34 +111,39 @@ class Fitter:
         return bool(scoring.roll_out(self.engine, observed, 1, **self.sampling).strayed.all())
 
     def roll_out(
-        self, task: Task, hindcast: Hindcast, end: float = math.inf, least_passing: float = 0
-    ) -> Frames:
-        """Frames are left out, as infinite, if the hindcast fails or they lie well past `end`."""
-        shape = (len(task.rows), task.frames)
-        found = Frames(np.full(shape, np.inf), np.full(shape, np.inf))
+        self,
+        task: Task,
+        hindcast: Hindcast,
+        stop: tuple[float, float] = (1.0, math.inf),
+        least_passing: float = 0,
+        amplitude: float = 1,
+    ) -> Rollouts:
+        """Those that pass the hindcast, until at a size power they reach an uncertainty: `stop`."""
+        spec, shape = self.engine.spec, (len(task.rows), task.frames)
+        found = Rollouts(np.full(shape, np.inf), np.ones(shape), np.full(shape, np.inf))
+        mean = np.reshape(spec.mean, (-1, 1, 1))
+
+        def read(source: Task, row: int) -> list[np.ndarray]:
+            parts = source.read([row])
+            return [part if amplitude == 1 else mean + amplitude * (part - mean) for part in parts]
+
         starts = dataclasses.replace(task, frames=0)
-        passed = [
-            row for row in task.rows if hindcast.passes(self.engine, starts.read([row])[0][0], row)
-        ]
+        passed = [r for r in task.rows if hindcast.passes(self.engine, read(starts, r)[0], r)]
         if len(passed) < least_passing * len(task.rows):
             return found
         for row in cli.progress_bar(len(passed), "trajectory", iterable=passed, leave=False):
+            (observed, true), done = read(task, row), 0
             with contextlib.suppress(DivergedError), np.errstate(all="ignore"):
-                self.follow(task, row, end, found.uncertainty[row], found.errors[row])
+                for window in self.engine.windows(observed, task.frames, ids=row, **self.sampling):
+                    frames, times = window.frames[None], slice(done, done + len(window.frames))
+                    done = times.stop
+                    found.gathered[row, times] = window.gathered
+                    found.sizes[row, times] = smallest_sizes(frames, spec)[0]
+                    errors = metrics.field_errors(frames, true[:, times], spec)
+                    found.errors[row, times] = errors[0].max(axis=1)
+                    if not window.gathered[-1] / found.sizes[row, done - 1] ** stop[0] < stop[1]:
+                        break
         return found
-
-    def follow(
-        self, task: Task, row: int, end: float, uncertainty: np.ndarray, errors: np.ndarray
-    ) -> None:
-        """Fill in one trajectory's frames, as far as the window in which it passes `end`."""
-        spec, (observed, true), done = self.engine.spec, task.read([row]), 0
-        for window in self.engine.windows(observed, task.frames, ids=row, **self.sampling):
-            frames, times = window.frames[None], slice(done, done := done + len(window.frames))
-            errors[times] = metrics.field_errors(frames, true[:, times], spec).max(axis=2)
-            uncertainty[times] = relative_uncertainty(frames, window.gathered, spec)
-            np.maximum.accumulate(uncertainty[:done], out=uncertainty[:done])  # trust never returns
-            if not uncertainty[done - 1] < end:
-                return
 
     def other_starts(self, task: Task) -> Iterator[Task]:
         """From the first frames, if more were given, and from all over the first half."""
@@ -147,18 +175,22 @@ class Fitter:
         shares = [share.value for share in summary.of_trust(trusted, errors, tolerance).values()]
         self.say(f"The tolerance is a relative L2 error of {tolerance:g} in every field.")
         if shares[1] is None:
-            self.say(f"In {count} unseen trajectories, no frame can be trusted to be within it.")
+            self.say(f"In the unseen trajectories ({count}), no frame can be trusted.")
         else:
             self.say(
-                f"In {count} unseen trajectories, {shares[0]:.0%} of the frames are trusted. "
+                f"In the unseen trajectories ({count}), {shares[0]:.0%} of the frames are trusted. "
                 f"Of the trusted frames, {shares[1]:.0%} are within the tolerance."
             )
 
 
-def relative_uncertainty(frames: np.ndarray, gathered: np.ndarray, spec: Spec) -> np.ndarray:
-    """What `Batch::estimate_error` raises to a power, as (trajectory, time)."""
+def smallest_sizes(frames: np.ndarray, spec: Spec) -> np.ndarray:
+    """(trajectory, time): the size of the smallest field that varies, in normalised units."""
     sizes = (metrics.field_sizes(frames, spec) / spec.std)[..., spec.varying]
-    return gathered / sizes.min(axis=2, initial=np.inf)
+    return sizes.min(axis=2, initial=np.inf)
+
+
+def trusted_by(group: Frames, gain: float, power: float, tolerance: float) -> np.ndarray:
+    return gain * group.uncertainty**power < tolerance if gain else group.errors < 0
 
 
 def fit_error(groups: Sequence[Frames], tolerance: float) -> tuple[float, float]:

@@ -22,8 +22,9 @@ class Calibration:
     """τ for one number of DDIM steps, and the fit that decides which frames are trusted.
 
     The relative error of a frame's worst field is estimated as `error_gain * u ** error_power`,
-    where u is the uncertainty gathered since the last real frame over the smallest field's size.
-    The frame is trusted while that is under `tolerance`, if the real frames passed their hindcast.
+    where u is the uncertainty gathered since the last real frame over the smallest field's size to
+    the `size_power`. The frame is trusted while that is under `tolerance`, if the real frames
+    passed their hindcast.
     """
 
     ddim_steps: int
@@ -36,6 +37,7 @@ class Calibration:
     # For each channel in turn, the most that a hindcast may miss by each of `MISS_MEASURES`.
     hindcast_limits: tuple[float, ...] = ()
     hindcast_order: int = 0  # of the polynomial that extrapolates the frame before the context
+    size_power: float = 1.0  # over 1 for a model whose errors do not shrink with the field
 
     @property
     def is_outdated(self) -> bool:

@@ -110,6 +110,14 @@ def test_other_physics_is_not_trusted_and_the_models_own_is():
         assert (engine.rollout(other, 1, given=4).withheld == Withheld.HINDCAST).all()
 
 
+def test_a_faint_field_that_passes_the_hindcast_loses_trust_in_time():
+    engine = Engine("anisotropic-diffusion", backend="onnxruntime")
+    faint = 0.3 * simulate("anisotropic-diffusion", trajectories=3, seed=2027, frames=64)
+    result = engine.rollout(faint, 60, given=4)
+    errors = metrics.frame_errors(result.frames, faint[:, 4:])
+    assert np.mean(errors <= 0.02) < 0.9 <= np.mean(errors[result.trusted] <= 0.02)
+
+
 def test_density_and_pressure_are_never_negative():
     frames = Engine("turbulent-layer").rollout(np.load(bundled.start("turbulent-layer"))).frames
     assert frames[:, :, :2].min() == 0 > frames[:, :, 2:].min()

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from export import onnx_engine
-from export.trust import relative_uncertainty
+from export.trust import smallest_sizes
 from runtime import Engine, _core, metrics
 from tests import c
 from tests.commands import succeed
@@ -56,7 +56,7 @@ def write_engine(path, fields, trusted_windows=None, **spec):
     if trusted_windows is not None:
         context = random_context(checkpoint.spec)[0]
         result = python_rollout(path, context, checkpoint.spec.future)
-        window = relative_uncertainty(result.frames, result.gathered, checkpoint.spec).max()
+        window = (result.gathered / smallest_sizes(result.frames, checkpoint.spec)).max()
         gain, channels = 0.5 / (float(window) * (trusted_windows + 0.4)), len(context[0])
         fit = lenient(_core.DEFAULT_DDIM_STEPS, 1e3, 0.5, gain, channels=channels)
         write_engine(path, fields, calibrations=(fit,), **spec)

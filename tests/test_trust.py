@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from export.hindcast import limits_for
-from export.trust import relative_uncertainty
+from export.trust import smallest_sizes
 from runtime import Calibration, OldCalibrationWarning, State, Withheld, evaluate, metrics, scoring
 from runtime.plots import figures
 from runtime.scoring import Task
@@ -100,9 +100,10 @@ def test_verdicts_do_not_depend_on_the_batch_or_on_how_the_frames_are_taken(engi
     np.testing.assert_array_equal(np.concatenate(windows), expected.withheld[1])
 
 
-def test_calibration_and_the_core_estimate_the_same_error(engine):
-    result, fit = engine.rollout(UNSEEN[:2], FRAMES, given=GIVEN), engine.spec.calibrations[0]
-    uncertainty = relative_uncertainty(result.frames, result.gathered, engine.spec)
+def test_calibration_and_the_core_estimate_the_same_error(tmp_path):
+    fit = lenient(1, 1e3, 0.1, 2.0, 0.7, size_power=1.5)
+    result = drifting.engine(tmp_path, calibrations=(fit,)).rollout(UNSEEN[:2], FRAMES, given=GIVEN)
+    uncertainty = result.gathered / smallest_sizes(result.frames, SPEC) ** 1.5
     ours = fit.error_gain * uncertainty**fit.error_power
     np.testing.assert_allclose(result.error_estimate, ours, rtol=1e-5)
 
