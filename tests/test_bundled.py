@@ -91,7 +91,7 @@ def test_each_model_has_a_hindcast_and_states_its_time_step_and_spacing(name, ti
 
 
 @pytest.mark.parametrize(
-    ("time_step", "spacing", "words"), [(2, 0.5, "time step"), (1, 1, "spacing")]
+    ("time_step", "spacing", "words"), [(2, 0.5, "time step"), (1, 0.25, "spacing")]
 )
 def test_a_file_with_another_time_step_or_spacing_is_refused(time_step, spacing, words):
     start, cells = np.load(bundled.start("cahn-hilliard"))[0, :, 0], spacing * np.arange(64)

@@ -109,6 +109,9 @@ class Model:
             observed, frames = contexts(task, self.batch), TIMED_WINDOWS * step
         run = functools.partial(scoring.roll_out, engine, observed, frames, **settings)
         work = scoring.count_work(engine, run())["work"].sum()
+        if not engine.withheld(settings["ddim_steps"]):  # each hindcast is a first window more
+            first = scoring.roll_out(engine, observed, 1, **settings)
+            work += scoring.count_work(engine, first)["work"].sum()
         return float(np.median(timing.repeat(run, seconds)) / work)
 
 
