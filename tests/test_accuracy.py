@@ -182,7 +182,7 @@ def test_the_command_builds_every_table_and_times_apart(small, small_onnx, tmp_p
     command += ["--baseline", small_onnx, "--ddim-steps", 1, 2, "--rivals=eager", "--json"]
 
     scored = json.loads(succeed(*command, "--only=scores").out)["systems"][0]["tables"]
-    assert [len(table["rows"]) for table in scored.values()] == [6, 3, 4, 3, 4, 2, 8]
+    assert [len(table["rows"]) for table in scored.values()] == [6, 3, 4, 3, 4, 2, 8, 0]
     assert not any("seconds" in row for row in scored["speed"]["rows"])
     data = np.load("test.npy")
     frames = Engine("a|b.onnx", backend="onnxruntime").rollout(data[:, :2], 4).frames
