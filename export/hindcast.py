@@ -1,0 +1,73 @@
+"""Fits how far a hindcast may miss, from those on data that the model has not learnt from."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from runtime import Engine, cli, scoring
+from runtime.scoring import Task
+from runtime.trust import MISS_MEASURES
+
+CONTEXTS, LEAST_FROM_EACH = 128, 6  # in all, and from each trajectory
+ORDER_STRIDE = 8  # the extrapolations are compared on one context in so many
+QUANTILE = 0.99
+# The limits lie this share beyond the misses seen, and further with fewer trajectories than this.
+MARGIN, ENOUGH_TRAJECTORIES = 0.2, 24
+LARGEST = 1e30  # since JSON has no infinity
+OVER_SIZE, AHEAD, BEHIND = map(MISS_MEASURES.index, ("over_size", "ahead", "behind"))
+
+
+@dataclass(frozen=True)
+class Hindcast:
+    sampling: dict[str, Any]  # keywords of `Engine.hindcast`
+    order: int
+    limits: np.ndarray  # (channel, measure)
+
+    @classmethod
+    def fit(cls, engine: Engine, task: Task, ddim_steps: int, seed: int) -> Self:
+        """On contexts from all over each trajectory, since a solver may hand over at any time."""
+        sampling: dict[str, Any] = {"ddim_steps": ddim_steps, "seed": seed, "step": 1}
+        context, length = engine.spec.context, task.given + task.frames
+        # Contexts that are less than a window apart say much the same.
+        count = min(math.ceil(CONTEXTS / len(task.rows)), length // engine.spec.future)
+        count = max(count, LEAST_FROM_EACH)
+        # Early frames change the fastest, so they get more of the contexts.
+        ends = context + np.linspace(0, 1, count) ** 2 * (length - context)
+        places = [
+            (row, end) for row in task.rows for end in sorted({task.given, *map(round, ends)})
+        ]
+
+        @functools.cache
+        def miss(order: int, row: int, end: int) -> np.ndarray:
+            source, first = task.place(row)
+            frames = task.data[source, first + end - context : first + end]
+            found = engine.hindcast(frames, order, id=scoring.window_id(row, end), **sampling)
+            return np.nan_to_num(found, nan=LARGEST).clip(-LARGEST, LARGEST)
+
+        def misses(order: int, chosen: list[tuple[int, int]]) -> np.ndarray:
+            bar = cli.progress_bar(len(chosen), "hindcast", iterable=chosen, leave=False)
+            return np.array([miss(order, *place) for place in bar])
+
+        picks = np.random.default_rng(0).permutation(len(places))[::ORDER_STRIDE]
+        few = [places[index] for index in picks]
+        orders = range(min(context - 2, 2) + 1)
+        order = min(orders, key=lambda n: np.log(misses(n, few)[..., OVER_SIZE] + 1e-9).mean())
+        return cls(sampling, order, limits_for(misses(order, places), len(task.rows)))
+
+    def passes(self, engine: Engine, frames: np.ndarray, id: int) -> bool:
+        return bool(
+            (engine.hindcast(frames, self.order, id=id, **self.sampling) <= self.limits).all()
+        )
+
+
+def limits_for(misses: np.ndarray, trajectories: int) -> np.ndarray:
+    """From misses (context, channel, measure). Four digits keep an engine's metadata short."""
+    high = np.quantile(misses, QUANTILE, axis=0, method="higher")
+    width = high.copy()
+    # These two bound one signed measure, so their margin is a share of half its range.
+    width[:, [AHEAD, BEHIND]] = (high[:, [AHEAD]] + high[:, [BEHIND]]) / 2
+    limits = high + width * MARGIN * math.sqrt(max(ENOUGH_TRAJECTORIES / trajectories, 1))
+    return np.vectorize(lambda limit: float(f"{limit:.4g}"))(limits)
