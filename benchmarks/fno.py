@@ -146,24 +146,24 @@ def main() -> None:
     if not 0 < args.minutes < math.inf:
         parser.error("--minutes must be positive")
 
-    files.check_output(args.output, [".safetensors"], args.overwrite, [args.data])
-    device = ranks.choose_device(args.device)
-    data = readers.read(args.data)
-    config = Config(
-        grid=(data.shape[3], data.shape[4]), channels=data.shape[2], periodic=(True, True)
-    )
-    check_symmetries(tuple(args.symmetries), config)
-    data, _ = hold_out(data, 0, config.frames)
-    mean, std, *_ = channel_statistics(data)
-    examples = Examples(data, config, mean, std, tuple(args.symmetries), args.seed)
-    torch.manual_seed(args.seed)
-    model = Fno(Shape(config.grid, mean, std)).to(device)
-    torch.set_flush_denormal(True)
-    try:
-        steps = train(model, examples, args.minutes, device)
-    finally:
-        torch.set_flush_denormal(False)
-    model.cpu().save(args.output)
+    with files.claimed(args.output, [".safetensors"], args.overwrite, [args.data]) as draft:
+        device = ranks.choose_device(args.device)
+        data = readers.read(args.data)
+        config = Config(
+            grid=(data.shape[3], data.shape[4]), channels=data.shape[2], periodic=(True, True)
+        )
+        check_symmetries(tuple(args.symmetries), config)
+        data, _ = hold_out(data, 0, config.frames)
+        mean, std, *_ = channel_statistics(data)
+        examples = Examples(data, config, mean, std, tuple(args.symmetries), args.seed)
+        torch.manual_seed(args.seed)
+        model = Fno(Shape(config.grid, mean, std)).to(device)
+        torch.set_flush_denormal(True)
+        try:
+            steps = train(model, examples, args.minutes, device)
+        finally:
+            torch.set_flush_denormal(False)
+        model.cpu().save(draft)
     print(f"wrote {args.output} after {steps} steps")
 
 

@@ -39,15 +39,17 @@ void Engine::check_probe() const {
 void Engine::denoise(const float* context, const float* x, float level, int trajectories,
                      int samples, int frames, float* v) const {
   check_range("the number of rows", int64_t(trajectories) * samples, 1, spec.max_rows);
-  check_range("the number of frames in x", frames, backend->causal ? 1 : spec.future, spec.future);
+  check_range("the number of frames in x", frames, spec.causal ? 1 : spec.future, spec.future);
   Entered entered(*device);
   const int rows = trajectories * samples, copies = backend->causal ? 1 : samples;
   const size_t context_size = spec.frame_size() * spec.context;
-  const size_t x_bytes = rows * spec.frame_size() * frames * sizeof(float);
+  // A back end may take whole windows of a causal model, whose frames ignore any later ones.
+  const int computed = backend->causal ? frames : spec.future;
+  const size_t given = spec.frame_size() * frames, stride = spec.frame_size() * computed;
   const auto stream = device->make_stream();
   const auto our_context = device->allocate<float>(trajectories * copies * context_size);
   const auto our_x = device->allocate<float>(rows * spec.frame_size() * spec.future);
-  const std::vector<int32_t> horizons(trajectories, frames);
+  const std::vector<int32_t> horizons(trajectories, computed);
   const auto denoiser =
       backend->bind({*device, *stream, spec, our_context.get(), our_x.get(), horizons.data(), rows,
                      samples, std::vector{level, 0.f}, backend->capturable, backend->causal});
@@ -55,10 +57,13 @@ void Engine::denoise(const float* context, const float* x, float level, int traj
     stream->copy(our_context.get() + i * context_size, context + i / copies * context_size,
                  context_size * sizeof(float));
   }
-  stream->copy(our_x.get(), x, x_bytes);
+  if (computed > frames) stream->fill(our_x.get(), 0, rows * stride);
+  for (int row = 0; row < rows; ++row)
+    stream->copy(our_x.get() + row * stride, x + row * given, given * sizeof(float));
   denoiser->prepare(rows);
-  denoiser->step(rows, frames, 0, 0, 1);
-  stream->copy(v, our_x.get(), x_bytes);
+  denoiser->step(rows, computed, 0, 0, 1);
+  for (int row = 0; row < rows; ++row)
+    stream->copy(v + row * given, our_x.get() + row * stride, given * sizeof(float));
   stream->wait();
 }
 

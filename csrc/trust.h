@@ -34,8 +34,8 @@ inline const char* describe(Withheld reason) {
   return kTexts[int(reason)];
 }
 
-// How far a hindcast missed in one field. runtime/trust.py names the five.
-constexpr int kMissMeasures = 5;
+// What a hindcast measures in one field. runtime/trust.py names them.
+constexpr int kMissMeasures = 8;
 using Miss = std::array<float, kMissMeasures>;
 
 // A rate is measured half as keenly where the change is only so many times the spread.
@@ -51,8 +51,16 @@ inline Miss measure_miss(const float* sums) {
   // noise.
   const float ahead =
       float(ratio(sums[kMissAlongChange], change * (change + kSpreadsInRate * spread)));
-  return {float(ratio(miss, norm(kSize))), float(ratio(miss, change + spread)),
-          float(ratio(miss, spread)), ahead, -ahead};
+  const double earlier = norm(kEarlierChange);
+  const float uneven = float(ratio(std::abs(change - earlier), change + earlier + spread));
+  return {float(ratio(miss, norm(kSize))),
+          float(ratio(miss, change + spread)),
+          float(ratio(miss, spread)),
+          ahead,
+          -ahead,
+          uneven,
+          sums[kMean],
+          -sums[kMean]};
 }
 
 }  // namespace dro

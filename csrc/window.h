@@ -54,8 +54,18 @@ DRO_SHARED float* sample_frame(const Window& w, uint32_t slot, uint32_t sample, 
   return w.x + ((size_t(slot) * w.samples + sample) * w.frames + lead) * w.frame_size;
 }
 
-// What a hindcast reports of each field: sums of squares, and one of products, in normalised units.
-enum HindcastSum : uint32_t { kMiss, kChange, kMissAlongChange, kSpread, kSize, kHindcastSums };
+// What a hindcast reports of each field, in normalised units: sums of squares, one of products, and
+// the observed frame's mean.
+enum HindcastSum : uint32_t {
+  kMiss,
+  kChange,
+  kMissAlongChange,
+  kSpread,
+  kSize,
+  kEarlierChange,
+  kMean,
+  kHindcastSums
+};
 
 // A field's entries in the report: a hindcast's sums, or else each future frame's squared size.
 DRO_SHARED uint32_t field_entries(const Window& w) {
@@ -170,9 +180,15 @@ DRO_SHARED double hindcast_term(const Window& w, uint32_t slot, uint32_t which, 
   const double first = predicted(w, s, sample_frame(w, slot, 0, 0)[i], c, last, i);
   const double second = predicted(w, s, sample_frame(w, slot, 1, 0)[i], c, last, i);
   const double miss = first - observed, change = observed - last[i], size = observed - c.origin;
-  const double terms[kHindcastSums] = {miss * miss, change * change, miss * change,
-                                       (first - second) * (first - second) / 2, size * size};
-  return terms[which] / (double(c.std) * c.std);
+  if (which == kMean) return (observed - c.mean) / c.std / w.cells;
+  const double earlier = w.context_frames > 2 ? double(last[i]) - (last - w.frame_size)[i] : change;
+  const double a = which == kMiss || which == kMissAlongChange ? miss
+                   : which == kChange                          ? change
+                   : which == kSpread                          ? first - second
+                   : which == kSize                            ? size
+                                                               : earlier;
+  const double b = which == kMissAlongChange ? change : which == kSpread ? a / 2 : a;
+  return a * b / (double(c.std) * c.std);
 }
 
 // Whether a slot's window has anything to say in an entry of the report, other than the step.

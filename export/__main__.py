@@ -29,13 +29,13 @@ def main() -> None:
     with cli.needs_extra("export"):
         from export import engines, models
 
-        files.check_output(
-            args.output, engines.WRITERS, args.overwrite, [bundled.resolve(args.model)]
-        )
-        checkpoint = models.load(args.model)
-        if args.fp16:
-            models.round_to_fp16(checkpoint)
-        note = engines.write(checkpoint, args.output, args.arch)
+        inputs = [bundled.resolve(args.model)]
+        with files.claimed(args.output, engines.WRITERS, args.overwrite, inputs) as draft:
+            checkpoint = models.load(args.model)
+            files.check_room(args.output, checkpoint.size() // 2)
+            if args.fp16:
+                models.round_to_fp16(checkpoint)
+            note = engines.write(checkpoint, draft, args.arch)
     print(f"wrote {args.output} ({args.output.stat().st_size / 1e6:.1f} MB). {note}")
 
 

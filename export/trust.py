@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.interpolate import CubicSpline
 
 from export.hindcast import Hindcast
 from runtime import (
@@ -36,6 +37,8 @@ WRONG_INPUTS = {"at twice the frame interval": 2, "in reverse": -1}
 LEAST_PASSING = 0.25
 # Fainter fields can pass the hindcast and still drift, so the data is also tried at this amplitude.
 FAINT, SIZE_POWERS = 0.25, (1.0, 2.0, 3.0, 4.0)
+# So can another rate. The data is tried so much faster and slower, for as long as it passes.
+RATE_ERRORS = (0.05, 0.1, 0.2)
 
 
 class Frames(NamedTuple):
@@ -91,6 +94,7 @@ class Fitter:
                 others.append(self.roll_out(wrong, hindcast, stop, LEAST_PASSING))
                 if np.isfinite(others[-1].gathered).any():
                     self.say(f"Hindcasts let this data pass {name}, so trust must hold there too.")
+            others += self.other_rates(task, hindcast, stop)
             gain, power = fit_error([*groups, *(o.frames(size_power) for o in others)], tolerance)
         gain *= 1 + 1 / len(task.rows)  # since a few trajectories may all be easy ones
         trusted = trusted_by(groups[0], gain, power, tolerance)
@@ -117,24 +121,33 @@ class Fitter:
         stop: tuple[float, float] = (1.0, math.inf),
         least_passing: float = 0,
         amplitude: float = 1,
+        rate: float = 1,
     ) -> Rollouts:
         """Those that pass the hindcast, until at a size power they reach an uncertainty: `stop`."""
-        spec, shape = self.engine.spec, (len(task.rows), task.frames)
+        spec = self.engine.spec
+        count = min(task.frames, int((task.given + task.frames - 1) / rate) + 1 - task.given)
+        shape, mean = (len(task.rows), max(count, 1)), np.reshape(spec.mean, (-1, 1, 1))
         found = Rollouts(np.full(shape, np.inf), np.ones(shape), np.full(shape, np.inf))
-        mean = np.reshape(spec.mean, (-1, 1, 1))
 
-        def read(source: Task, row: int) -> list[np.ndarray]:
-            parts = source.read([row])
-            return [part if amplitude == 1 else mean + amplitude * (part - mean) for part in parts]
+        def read(row: int, frames: int) -> list[np.ndarray]:
+            if rate == 1:
+                parts = dataclasses.replace(task, frames=frames).read([row])
+                return [p if amplitude == 1 else mean + amplitude * (p - mean) for p in parts]
+            times = rate * np.arange(task.given + frames)
+            # A spline hardly depends on frames further away than this.
+            needed = min(math.ceil(times[-1]) + 8 - task.given, task.frames)
+            whole = np.concatenate(dataclasses.replace(task, frames=needed).read([row]), axis=1)
+            spline = CubicSpline(range(whole.shape[1]), whole, axis=1)
+            return np.split(spline(times), [task.given], axis=1)
 
-        starts = dataclasses.replace(task, frames=0)
-        passed = [r for r in task.rows if hindcast.passes(self.engine, read(starts, r)[0], r)]
+        rows = task.rows if count > 0 else ()
+        passed = [row for row in rows if hindcast.passes(self.engine, read(row, 0)[0], row)]
         if len(passed) < least_passing * len(task.rows):
             return found
         for row in cli.progress_bar(len(passed), "trajectory", iterable=passed, leave=False):
-            (observed, true), done = read(task, row), 0
+            (observed, true), done = read(row, count), 0
             with contextlib.suppress(DivergedError), np.errstate(all="ignore"):
-                for window in self.engine.windows(observed, task.frames, ids=row, **self.sampling):
+                for window in self.engine.windows(observed, count, ids=row, **self.sampling):
                     frames, times = window.frames[None], slice(done, done + len(window.frames))
                     done = times.stop
                     found.gathered[row, times] = window.gathered
@@ -170,6 +183,17 @@ class Fitter:
             if stride < 0:
                 places = tuple((row, first + length - 1) for row, first in places)
             yield name, Task(task.data, context, frames, places, stride)
+
+    def other_rates(
+        self, task: Task, hindcast: Hindcast, stop: tuple[float, float]
+    ) -> Iterator[Rollouts]:
+        """The data interpolated in time, as if its constants or its frame interval were off."""
+        for sign in (1, -1):
+            for error in RATE_ERRORS:
+                found = self.roll_out(task, hindcast, stop, LEAST_PASSING, rate=1 + sign * error)
+                if not np.isfinite(found.gathered).any():
+                    break
+                yield found
 
     def report(self, trusted: np.ndarray, errors: np.ndarray, count: int, tolerance: float) -> None:
         shares = [share.value for share in summary.of_trust(trusted, errors, tolerance).values()]

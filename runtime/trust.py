@@ -4,9 +4,12 @@ import enum
 
 from runtime import _core
 
-# Of each field, in the order of `Engine.hindcast` and of a calibration's limits. The last two are
-# the part of the miss along the last change, as a share of that change, and its negative.
-MISS_MEASURES = ("over_size", "over_change", "over_spread", "ahead", "behind")
+# Of each field, in the order of `Engine.hindcast` and of a calibration's limits. `behind` and
+# `mean_below` are the negatives of those before them, so that every limit is an upper one.
+MISS_MEASURES = (
+    *("over_size", "over_change", "over_spread", "ahead", "behind"),
+    *("uneven", "mean_above", "mean_below"),
+)
 
 
 class Withheld(enum.IntEnum):

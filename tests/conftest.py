@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from runtime import Calibration, DeviceError, _core
+from runtime import DeviceError, _core
 from tests.fake_cuda import FakeDriver
 
 # Before PyTorch loads: the threads of parallel test processes would spin against each other.
@@ -45,9 +45,10 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def small():
+    from tests.denoisers import lenient
     from tests.models import SMALL, random_checkpoint
 
-    calibration = Calibration(ddim_steps=3, tau=1e3, tolerance=0.5, error_gain=0.01)
+    calibration = lenient(ddim_steps=3, tau=1e3, tolerance=0.5, error_gain=0.01)
     return random_checkpoint(calibrations=[calibration], **SMALL)
 
 

@@ -25,6 +25,7 @@ SHIFTED = {
     "transposed": UNSEEN.swapaxes(3, 4),
     "faint": 0.01 * UNSEEN,
     "noisy": UNSEEN + np.random.default_rng(0).normal(0, 0.1, UNSEEN.shape),
+    "offset": UNSEEN + np.array([0, 1], np.float32).reshape(2, 1, 1),
     "one field stands still": np.where([[[0]], [[1]]], UNSEEN[:, :1], UNSEEN),
 }
 
@@ -57,6 +58,22 @@ def test_shifted_input_fails_its_hindcast(engine, name):
     assert result.strayed.all() and not result.trusted.any()
 
 
+@pytest.mark.parametrize("frames", [[0, 1, 1, 2], [0, 1, 3, 4]], ids=["repeated", "missing"])
+def test_uneven_frames_fail_though_the_last_step_is_a_true_one(engine, frames):
+    assert (engine.rollout(UNSEEN[:, frames], 1).withheld == Withheld.HINDCAST).all()
+
+
+@pytest.mark.parametrize("tried", [(), (0.05,)])
+def test_a_rate_that_passes_the_hindcast_ends_trust_early_if_tried(tried, tmp_path, monkeypatch):
+    monkeypatch.setattr("export.hindcast.MARGIN", 1e3)
+    monkeypatch.setattr("export.trust.WRONG_INPUTS", {})
+    monkeypatch.setattr("export.trust.LEAST_PASSING", 1)
+    monkeypatch.setattr("export.trust.FAINT", 1)
+    monkeypatch.setattr("export.trust.RATE_ERRORS", tried)
+    result, within = judged(drifting.calibrated(tmp_path), drifting.data(12, 1, rate=1.05), 36)
+    assert (within[result.trusted].mean() >= 0.9) == bool(tried)
+
+
 def test_the_hindcast_is_one_more_window_and_changes_no_frame(engine, tmp_path):
     calls = []
 
@@ -85,6 +102,8 @@ def test_the_measures_are_those_of_a_forecast_of_the_last_frame(tmp_path):
     size, norm = (lambda a: np.linalg.norm(a, axis=(1, 2))), np.linalg.norm(change, axis=(1, 2))
     ahead = (miss * change).sum(axis=(1, 2)) / norm**2
     expected = [size(miss) / size(last), size(miss) / norm, [np.inf] * 2, ahead, -ahead]
+    earlier, mean = size(before - context[-3]), last.mean(axis=(1, 2))
+    expected += [abs(norm - earlier) / (norm + earlier), mean, -mean]
     np.testing.assert_allclose(exact.hindcast(context, 1).T, expected, rtol=1e-4)
 
 
@@ -143,7 +162,7 @@ def test_wrong_input_that_the_hindcast_lets_pass_ends_trust_early(tmp_path, monk
 
 
 def test_limits_are_wider_after_few_trajectories():
-    misses = np.random.default_rng(0).uniform(0.5, 1, (200, 1, 5))
+    misses = np.random.default_rng(0).uniform(0.5, 1, (200, 1, 8))
     assert (limits_for(misses, 2) > limits_for(misses, 24)).all()
     assert (limits_for(misses, 24) > misses.max(axis=0)).all()
 
