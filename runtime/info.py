@@ -9,7 +9,10 @@ from typing import Any
 
 from runtime import Calibration, EngineError, InputError, Spec, _core, bundled, cli, readers
 from runtime.backends.survey import survey
-from runtime.readers import formats
+from runtime.meaning import Landmarks
+from runtime.readers import formats, place
+from runtime.readers.coordinates import Step
+from runtime.readers.roles import SPACE
 
 ENGINE_SUFFIXES = (".onnx", ".kernels", ".plan", ".safetensors")
 
@@ -56,10 +59,20 @@ def describe_file(name: str, args: argparse.Namespace) -> dict[str, Any]:
 
 
 def sampling_lines(found: dict[str, Any]) -> Lines:
-    if found["time_step"]:
+    if months := found.get("months"):
+        yield "time step", str(Step(0, months=months))
+    elif found["time_step"]:
         yield "time step", f"{found['time_step']:.6g} {found['time_units']}".strip()
     if found["spacing"]:
         yield "spacing", "{:.6g} along x, {:.6g} along y".format(*found["spacing"])
+    for marks in found.get("place", ()):
+        if marks[0] not in SPACE:  # a box may sit anywhere
+            yield "place", f"{marks[0]} {place.span(Landmarks(*marks))}"
+
+
+def channel_title(found: dict[str, Any], name: str, index: int) -> str:
+    units, level = ((found.get(key) or [""] * (index + 1))[index] for key in ("units", "levels"))
+    return name + f" [{units}]" * bool(units) + f" at {level}" * bool(level)
 
 
 def engine_lines(found: dict[str, Any]) -> Lines:
@@ -67,12 +80,14 @@ def engine_lines(found: dict[str, Any]) -> Lines:
     if found["system"]:
         yield "system", found["system"]
     yield "grid", "{}×{}".format(*found["grid"])
+    meaning = found.get("meaning") or {}
     for i, name in enumerate(found["channels"]):
+        name = channel_title(meaning, name, i)
         text = f"{name}: mean {found['mean'][i]:.4g}, deviation {found['std'][i]:.4g}"
         if found["minimum"] and found["maximum"]:
             text += f", trained on {found['minimum'][i]:.4g} to {found['maximum'][i]:.4g}"
         yield "channel", text
-    yield from sampling_lines(found)
+    yield from sampling_lines(found | meaning)
     mask = ", causal" * found["causal"]
     yield "window", f"{found['context']} frames of context, {found['future']} predicted{mask}"
     yield "DDIM steps", f"{found['ddim_steps']}{' only' * found['ddim_steps_fixed']}"
@@ -97,8 +112,7 @@ def data_lines(found: dict[str, Any]) -> Lines:
         axes = ", ".join(role or "-" for role in array["axes"])
         yield "array", f"{array['name']} {array['dtype']} {array['shape']} = ({axes})".strip()
     yield "read as", f"{found['shape']} = (trajectory, time, channel, x, y)"
-    pairs = zip(found["channels"] or (), found["units"], strict=False)
-    names = [name + (f" [{units}]" if units else "") for name, units in pairs]
+    names = [channel_title(found, name, i) for i, name in enumerate(found["channels"] or ())]
     yield "channels", ", ".join(names) or "not named"
     if found["dimensions"] != ("time", "x", "y"):
         yield "dimensions", "time is {}, x is {}, y is {}".format(*found["dimensions"])
@@ -108,6 +122,7 @@ def data_lines(found: dict[str, Any]) -> Lines:
     if found["periodic"]:
         axes = " and ".join(a for a, wraps in zip("xy", found["periodic"], strict=True) if wraps)
         yield "periodic", axes or "no"
+    yield from (("not read", f"{name}: {why}") for name, why in found["left_out"].items())
     yield from (("note", text) for text in found["notes"])
     yield from (("problem", text) for text in found["problems"])
 

@@ -23,6 +23,8 @@ class Contexts:
     first_frame: int  # where in `array` each trajectory's context starts
     count: int
     on_gpu: bool
+    given: int  # frames of the input, of which the context is the last
+    observed: readers.Trajectories | None = None  # those frames, if the input has labels
 
 
 def whole_number(name: str, value: Any, low: int = 1, high: int = 2**31 - 1) -> int:
@@ -64,24 +66,27 @@ def _one_each(numbers: Any, count: int, plural: str, name: str, high: int) -> li
 
 def read_contexts(data: Any, spec: Spec, given: int | None, device: _core.Device) -> Contexts:
     """Take the last C of each trajectory's given frames. One trajectory may lack its own axis."""
+    data = readers.read(data, spec) if readers.is_xarray(data) else data
     if hasattr(data, "__dlpack_device__") and data.__dlpack_device__()[0] in CUDA_DEVICE_TYPES:
         with _converting(), device:  # PyTorch hands over arrays of the current GPU only
             array = _core.Array(data.__dlpack__(stream=LEGACY_DEFAULT_STREAM))
         first = first_frame(array.shape, spec, given)
-        return Contexts(array, first, array.shape[0] if len(array.shape) == 5 else 1, True)
+        count = array.shape[0] if len(array.shape) == 5 else 1
+        return Contexts(array, first, count, True, first + spec.context)
 
     with _converting():
         values = data if isinstance(data, readers.Trajectories) else np.asanyarray(data)
     if values.dtype.kind not in "fiu":
         raise InputError(f"the input holds {values.dtype} values, and frames must be real numbers")
     first = first_frame(values.shape, spec, given)
+    given, observed = first + spec.context, None
     if isinstance(values, readers.Trajectories):
-        values.check_against(spec)
+        values = observed = values.matched_to(spec).view(time=slice(given))
     contexts = (values if values.ndim == 5 else values[None])[:, first : first + spec.context]
     if np.ma.is_masked(contexts):
         raise InputError("the input has masked values; the model needs one in every cell")
     converted = readers.finite_float32(contexts, first_frame=first)
-    return Contexts(_core.Array(converted), 0, len(converted), False)
+    return Contexts(_core.Array(converted), 0, len(converted), False, given, observed)
 
 
 @contextmanager

@@ -16,9 +16,11 @@ from runtime import _core, cli
 from runtime.errors import InputError
 from runtime.ranks import ALONE, Ranks
 
-# Open MPI's, MPICH's and Intel MPI's, and srun's. An allocation alone sets none of them. The first
-# that is set counts, since mpiexec may start its own helpers through srun.
-SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+# An allocation alone sets none of these. The first that is set counts, since mpiexec may start its
+# own helpers through srun.
+SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")  # Open MPI's, and MPICH's and Intel MPI's
+RANKS = ("PALS_RANKID", "PMIX_RANK")  # of HPE's PALS and of PMIx launchers, which give no size
+SLURM_SIZE = "SLURM_STEP_NUM_TASKS"
 MPI_LIBRARY = re.compile(rb"/libmpi(ch|_\w+)?[.-][^/\n]*$", re.MULTILINE)
 OWN_FLAGS = ("device", "threads", "batch")  # which may differ among the ranks of a run
 GRACE_SECONDS = 3.0  # for the other ranks to fail in the same way
@@ -30,12 +32,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def launched_size() -> int:
-    """How many ranks a launcher started on this command."""
-    name = next((name for name in SIZES if os.environ.get(name, "").isdecimal()), None)
-    if name is None or (name.startswith("SLURM") and os.isatty(0)):  # typed under srun --pty
+def launched_size() -> int | None:
+    """How many ranks a launcher started on this command, at least; None if only MPI can tell."""
+    names = (*SIZES, *RANKS, SLURM_SIZE)
+    found = {name: int(text) for name in names if (text := os.environ.get(name, "")).isdecimal()}
+    name = next(iter(found), None)
+    if name is None or (name not in SIZES and os.isatty(0)):  # typed under srun --pty
         return 1
-    return 1 if _called_by_mpi_program(name) else int(os.environ[name])
+    if _called_by_mpi_program(name):
+        return 1
+    if name not in RANKS:
+        return found[name]
+    on_node = os.environ.get("PALS_LOCAL_SIZE", "")
+    least = max(
+        found[name] + 1, found.get(SLURM_SIZE, 1), int(on_node) if on_node.isdecimal() else 1
+    )
+    return least if least > 1 else None
 
 
 def _called_by_mpi_program(name: str) -> bool:
@@ -75,7 +87,7 @@ def gpu_of(local_rank: int) -> str:
 def joined(args: argparse.Namespace) -> Iterator[Ranks]:
     """The ranks with these arguments. Only the first speaks, until one of them fails."""
     size = 1 if args.no_mpi else launched_size()
-    ranks = _connect(size, args) if size > 1 else ALONE
+    ranks = ALONE if size in (0, 1) else _connect(size, args)
     failing = Ranks(ranks.comm.Dup()) if ranks.size > 1 else None
     try:
         with cli.stopping_on_sigterm(), ExitStack() as stack:
@@ -89,20 +101,25 @@ def joined(args: argparse.Namespace) -> Iterator[Ranks]:
         raise
 
 
-def _connect(size: int, args: argparse.Namespace) -> Ranks:
+def _connect(size: int | None, args: argparse.Namespace) -> Ranks:
+    """A first rank that knows of no others may run alone: any others know better, and refuse."""
     alone = "or pass --no-mpi if each has work of its own"
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:  # the second where it finds no MPI library
+        if size is None:
+            return ALONE
         raise InputError(
-            f"this is one of {size} ranks, which need mpi4py to share the work "
+            f"this is one of {size} or more ranks, which need mpi4py to share the work "
             f"({str(error).partition(chr(10))[0]}); pip install '.[mpi]', {alone}"
         ) from error
     world = MPI.COMM_WORLD
+    if world.size == 1 and size is None:
+        return ALONE
     if world.size == 1:
         raise InputError(
-            f"the launcher started {size} ranks, and MPI sees only this one. Use the mpiexec of "
-            f"mpi4py's own MPI, or srun --mpi=pmix or pmi2; {alone}"
+            f"the launcher started {size} or more ranks, and MPI sees only this one. Use the "
+            f"mpiexec of mpi4py's own MPI, or srun --mpi=pmix or pmi2; {alone}"
         )
     node: Any = world.Split_type(MPI.COMM_TYPE_SHARED)
     allowed = node.allgather(sorted(os.sched_getaffinity(0)))

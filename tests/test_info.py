@@ -99,3 +99,43 @@ def test_mistakes_are_named(small, tmp_path):
     assert "python -m export" in refusal(INFO, "model.safetensors")
     assert "neither an engine nor" in refusal(INFO, "table.csv")
     assert "cahn-hilliard" in refusal(INFO, "nothing")
+
+
+def test_all_that_is_not_read_is_listed_with_the_reason(tmp_path):
+    found = dataset(np.ones((3, 4, 2, 12, 20)), "uv").assign(
+        wall=(("x", "y"), np.ones((12, 20))),
+        viscosity=("trajectory", [1.0, 2, 3]),
+        edges=(("time", "side"), np.ones((4, 2))),
+        flux=(("trajectory", "time", "x_face", "y"), np.ones((3, 4, 11, 20))),
+        case=(("trajectory", "time"), np.full((3, 4), "calm")),
+    )
+    found.time.attrs["bounds"] = "edges"
+    (tmp_path / "set/old").mkdir(parents=True)
+    (tmp_path / "set/notes.txt").touch()
+    found.to_netcdf("set/a.nc")
+    reasons = {
+        "wall": "no time axis",
+        "viscosity": "not lie on the grid",
+        "edges": "bounds of time",
+    }
+    reasons |= {
+        "flux": "another grid",
+        "case": "text",
+        "old": "subfolders",
+        "notes.txt": "not named",
+    }
+    for flags, expected in (([], reasons), (["--fields=u"], dict.fromkeys([*reasons, "v"], ""))):
+        listed, text = report("set", *flags)["data"]["left_out"], succeed(INFO, "set", *flags).out
+        assert listed.keys() == expected.keys()
+        assert all(
+            expected[name] in why and f"{name}: {why}" in text for name, why in listed.items()
+        )
+
+
+def test_no_axes_are_proposed_against_the_files_word(small_onnx):
+    dataset(np.ones((3, 4, 2, 20, 12)), "uv").to_netcdf("turned.nc")
+    message = refusal(INFO, "turned.nc", "--engine", small_onnx)
+    assert "12×20 grid" in message and "--axes" not in message
+    np.savez("lines.npz", u=np.ones((40, 21, 32)), t=np.arange(21.0), x=np.arange(32.0))
+    message = refusal(INFO, "lines.npz")
+    assert "must be 2-D" in message and "--axes" not in message

@@ -126,12 +126,45 @@ subprocess.run(["sh", "-c", '"$@"; exit $?', "sh", sys.executable, "-c", code])"
         ({"SLURM_STEP_NUM_TASKS": "4"}, True, 1),
         ({"SLURM_STEP_NUM_TASKS": "4", "PMI_SIZE": "1"}, False, 1),
         ({"OMPI_COMM_WORLD_SIZE": "3"}, False, 3),
+        ({"OMPI_COMM_WORLD_SIZE": "1", "PMIX_RANK": "0"}, False, 1),
+        ({"PMIX_RANK": "0"}, False, None),
+        ({"PMIX_RANK": "2"}, False, 3),
+        ({"PMIX_RANK": "0", "SLURM_STEP_NUM_TASKS": "1"}, False, None),
+        ({"PMIX_RANK": "0", "SLURM_STEP_NUM_TASKS": "4"}, False, 4),
+        ({"PMIX_RANK": "0", "SLURM_STEP_NUM_TASKS": "4"}, True, 1),
+        ({"PALS_RANKID": "0", "PALS_LOCAL_SIZE": "1"}, False, None),
+        ({"PALS_RANKID": "1", "PALS_LOCAL_SIZE": "4"}, False, 4),
     ],
 )
 def test_only_a_launch_counts(monkeypatch, variables, terminal, size):
     monkeypatch.setattr(os, "environ", variables)
     monkeypatch.setattr(os, "isatty", lambda descriptor: terminal)
     assert launch.launched_size() == size
+
+
+@needs_mpi
+@pytest.mark.parametrize("name", ["PMIX_RANK", "PALS_RANKID"])
+def test_ranks_share_the_work_under_a_launcher_that_gives_no_size(toy, name):
+    """MPICH needs its own size, so that is hidden from us alone."""
+    program = """import runpy, sys
+from runtime import launch
+launch.SIZES = ()
+del sys.argv[1:4]
+runpy.run_module("tests.toy_rollout", run_name="__main__")"""
+    wrapper = ["sh", "-c", f'{name}=$PMI_RANK exec "$1" -c "$0" "$@"', program]
+    run = on_ranks(*toy.flags, "--output=out.npy", "--json", through=wrapper)
+    assert summary_of(run)["ranks"] == 2
+    np.testing.assert_array_equal(np.load("out.npy"), toy.engine.rollout(toy.start, 23).frames)
+
+
+@pytest.mark.parametrize("name", ["PMIX_RANK", "PALS_RANKID"])
+def test_without_mpi_only_the_first_such_rank_runs(toy, monkeypatch, name):
+    monkeypatch.setattr(os, "isatty", lambda descriptor: False)
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    monkeypatch.setenv(name, "1")
+    assert "one of 2 or more ranks" in refusal(ROLLOUT, *toy.flags, "--output=out.npy")
+    monkeypatch.setenv(name, "0")
+    assert json.loads(succeed(ROLLOUT, *toy.flags, "--output=out.npy", "--json").out)["ranks"] == 1
 
 
 def test_ranks_that_cannot_reach_each_other_do_not_race(toy, monkeypatch):

@@ -131,10 +131,10 @@ def test_three_dimensional_grids_are_refused(data):
     message = refused("deep.nc", spec_for(data[:, :, :1]))
     assert "must be 2-D" in message
     assert read("deep.nc", axes=suggested("axes", message)[0]).shape[:3] == (1, 7, 5)
-    for attrs in ({"units": "hPa"}, {"positive": "down"}):
+    for attrs, cause in (({"units": "hPa"}, "has 5 (u_0,"), ({"positive": "down"}, "must be 2-D")):
         levels = dataset(data, "uv").u.rename(trajectory="p")
         levels.assign_coords(p=("p", np.arange(5), attrs)).to_netcdf("p.nc")
-        assert "must be 2-D" in refused("p.nc", spec_for(data[:, :, :1]))
+        assert cause in refused("p.nc", spec_for(data[:, :, :1]))
     np.savez("cube.npz", u=np.zeros((2, 7, 8, 8, 8)), z=np.arange(8.0))
     assert "must be 2-D" in refused("cube.npz")
 
@@ -234,7 +234,7 @@ def test_uneven_steps_are_refused_and_rounding_is_not(data):
     assert read(save(xr.date_range("2000", periods=7, freq="YS"))).time_step == pytest.approx(
         365.3, 1e-3
     )
-    assert "29 to 31 days" in refused(save(xr.date_range("2000", periods=7, freq="MS")))
+    assert "29 to 61 days" in refused(save(xr.date_range("2000", periods=8, freq="MS").delete(6)))
     assert read("a.nc", ignore_coordinates=True).time_step is None
     assert "backwards" in refused(save(-np.arange(7.0)))
     assert "does not advance" in refused(save(np.zeros(7)))
@@ -304,8 +304,8 @@ def test_a_folder_does_not_mix_units_or_turned_grids(rng):
         xr.Dataset({"u": (dims, rng.random((7, 9, 9)), {"units": units})}).to_netcdf(name)
 
     save("a.nc", ("time", "i", "j"), "K")
-    save("b.nc", ("time", "i", "j"), "degC")
-    assert "b.nc has the units degC" in refused(".")
+    save("b.nc", ("time", "i", "j"), "Pa")
+    assert "b.nc: field u is in Pa, and that of a.nc is in K" in refused(".")
     save("b.nc", ("time", "j", "i"), "K")
     assert "b.nc has x and y along j and i" in refused(".")
 
@@ -413,7 +413,8 @@ def test_libraries_load_only_for_the_files_that_need_them(data):
     program = """import sys, runtime.rollout
 for name in ("a.npy", "a.nc"):
     runtime.read(name)[0]
-    print(sorted({"h5py", "scipy", "xarray", "zarr", "cftime"} & set(sys.modules)))"""
+    libraries = {"h5py", "scipy", "xarray", "zarr", "cftime", "cf_xarray", "cf_units", "hdf5plugin"}
+    print(sorted(libraries & set(sys.modules)))"""
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     run = subprocess.run(
         [sys.executable, "-c", program], env=environment, capture_output=True, text=True
@@ -423,7 +424,7 @@ for name in ("a.npy", "a.nc"):
 
 def test_a_missing_library_names_its_extra(data, monkeypatch):
     dataset(data, "uv").to_zarr("a.zarr")
-    monkeypatch.delitem(sys.modules, "runtime.readers.zarr_files", raising=False)
+    monkeypatch.delitem(sys.modules, "runtime.readers.xarray_files", raising=False)
     monkeypatch.setitem(sys.modules, "zarr", None)
     assert "pip install '.[zarr]'" in refused("a.zarr")
 
@@ -480,4 +481,17 @@ def test_files_that_others_wrote():
     path = SHARED / "apebench_aniso_diff.npy"
     np.testing.assert_array_equal(read(path), np.load(path))
     message = refused(SHARED / "ostia_monthly.nc")
-    assert all(cause in message for cause in ("uneven steps", "fill value", "land"))
+    assert all(cause in message for cause in ("fill value", "land"))
+    assert read(SHARED / "ostia_monthly.nc").meaning.months == 1
+
+    winds = read(SHARED / "era5_levels.nc")
+    assert winds.channels == ("u_825", "u_850", "v_825", "v_850")
+    with xr.open_dataset(SHARED / "era5_levels.nc") as file:
+        expected = file.v.sel(level=825).sortby("latitude").values.swapaxes(1, 2)
+    np.testing.assert_array_equal(winds[0, :, 2], expected.astype(np.float32))
+    assert read(SHARED / "cmip_per_variable").channels == ("tas", "uas", "vas")
+    storm = read(SHARED / "wrf_mercator.nc")
+    assert {"T2", "T_13"} <= set(storm.channels) and "another grid" in storm.left_out["U"]
+    with xr.open_dataset(SHARED / "wrf_mercator.nc") as file:  # its nest follows a hurricane
+        latitudes = storm.view(time=slice(3)).grid_coordinates()["XLAT"].values
+        np.testing.assert_array_equal(latitudes, file.XLAT[2].T)

@@ -325,7 +325,7 @@ def random_index(length, rng):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_reads_as_the_array_that_was_saved(form, tmp_path, monkeypatch):
-    monkeypatch.setattr("runtime.readers.series.PIECE_VALUES", 1500)
+    monkeypatch.setattr("runtime.readers.data_set.PIECE_VALUES", 1500)
     for seed in range(10 if form in (labelled, npy, npy_with_axes_missing) else 4):
         rng = np.random.default_rng([seed, len(form.__name__)])
         (folder := tmp_path / str(seed)).mkdir()

@@ -1,22 +1,20 @@
 """One lazy reader for every command. docs/data.md says which files it takes, and how."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from runtime.errors import InputError
-from runtime.readers import formats, layouts, roles, sampling
+from runtime.readers import roles, sources
 from runtime.readers.coordinates import Coordinate
-from runtime.readers.fields import engine_names
 from runtime.readers.formats import FORMATS
-from runtime.readers.numpy_files import ArrayStore
-from runtime.readers.part import Part, Request
-from runtime.readers.series import Series
-from runtime.readers.store import Store, blame
+from runtime.readers.part import Request
+from runtime.readers.sources import is_xarray
+from runtime.readers.store import Store
 from runtime.readers.trajectories import Trajectories
 from runtime.readers.values import finite_float32
 from runtime.spec import Spec
@@ -28,6 +26,7 @@ __all__ = [
     "add_arguments",
     "finite_float32",
     "from_arguments",
+    "is_xarray",
     "read",
     "wrap",
 ]
@@ -42,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--ignore-coordinates",
         action="store_true",
-        help="go on although steps in time or space are uneven, or are not the model's",
+        help="go on although steps are uneven, or the steps, place or levels are not the model's",
     )
 
 
@@ -55,87 +54,35 @@ def from_arguments(path: Path, args: argparse.Namespace, spec: Spec | None = Non
 
 
 def read(
-    path: str | os.PathLike[str],
+    path: Any,
     spec: Spec | None = None,
     axes: str | Sequence[str] | None = None,
     fields: str | Sequence[str] | None = None,
     *,
     ignore_coordinates: bool = False,
 ) -> Trajectories:
-    """Open a file or a folder, and read no frame yet.
+    """Open a file, a folder, or an xarray Dataset or DataArray, and read no frame yet.
 
-    With an engine's `spec`, fields are matched to its channels, and the grid, the spacing and the
-    time step must be its own. The other arguments are the flags of the same names.
+    With an engine's `spec`, fields are matched to its channels and converted to its units, and the
+    grid and the time step must be its own. The other arguments are the flags of the same names.
     """
     order = roles.parse_axes(axes) if axes else ()
     request = Request(spec, order, tuple(roles.split(fields or ())), ignore_coordinates)
-    opener = formats.OpenFiles()
-    try:
-        return _read(Path(path), request, opener)
-    except InputError:
-        opener.close()  # or a notebook's traceback would lock the file that the user must now mend
-        raise
-
-
-def _read(path: Path, request: Request, opener: formats.OpenFiles) -> Trajectories:
-    parts, paths = list[Part](), list[Path]()
-    for file in formats.list_files(path):
-        store = opener(file)
-        parts += _describe(store, file, request, parts[0] if parts else None)
-        paths += [file, *store.linked]
-    series = Series(parts, opener)
-    measured = sampling.measure(series, request.spec)
-    if measured.problems and not request.ignore_coordinates:
-        uneven = (
-            f"{path}: {'; '.join(measured.problems)}. Resample the data; or, if that is close "
-            "enough or only a matter of units, pass --ignore-coordinates"
-        )
-        raise InputError("\n".join([uneven, *series.first_gaps()]))
-    rows, frames = map(range, series.shape[:2])
-    files = tuple(dict.fromkeys(paths))
-    return Trajectories(series, request, measured, rows, frames, files, _notes(series, request))
+    data = Trajectories.open(sources.source_of(path), request)
+    if data.problems and not ignore_coordinates:
+        name = sources.IN_MEMORY if is_xarray(path) else path
+        lines = [
+            f"{name}: {'; '.join(data.problems)}. Resample the data; or, if that is close enough, "
+            "pass --ignore-coordinates",
+            *data.first_gaps(),
+        ]
+        data.close()
+        raise InputError("\n".join(lines))
+    return data
 
 
 def wrap(array: np.ndarray | Trajectories) -> Trajectories:
     """An array with the five axes, behind the same interface and checks as a file."""
     if isinstance(array, Trajectories):
         return array
-    store, name = ArrayStore(array), Path("the input")
-    request = Request(None, roles.ROLES, ())
-    series = Series(_describe(store, name, request, None), formats.OpenFiles({name: store}))
-    rows, frames = map(range, series.shape[:2])
-    return Trajectories(series, request, sampling.measure(series, None), rows, frames, ())
-
-
-def _describe(store: Store, path: Path, request: Request, first: Part | None) -> list[Part]:
-    with blame(path):
-        try:
-            parts = layouts.describe(store, path, request)
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
-    return [part.in_order_of(first) for part in parts] if first else parts
-
-
-def _notes(series: Series, request: Request) -> tuple[str, ...]:
-    first, notes = series.first, []
-    if series.axis:
-        notes.append(f"The {len(series.parts)} files or groups are joined in time.")
-    for role in series.flipped[first]:
-        name = first.dimensions.get(role, role)
-        notes.append(f"{name} descends in the file. It is read, and written out, ascending.")
-    names = first.names or ()
-    if request.spec and len(names) > 1 and not (request.fields or engine_names(request.spec)):
-        notes.append(
-            f"This engine's channels have no names, so the fields are taken in the order "
-            f"{','.join(names)}. --fields sets another."
-        )
-    if first.left_out and not (request.spec or request.fields):
-        notes.append(f"Not read, as they are static or on other axes: {', '.join(first.left_out)}.")
-    if first.inferred:
-        notes.append(first.inferred)
-    if first.predicted and request.spec:
-        notes.append(
-            "The input is itself a forecast. Its frames are taken as real, so trust leaves out "
-            "the error that they already have."
-        )
-    return tuple(notes)
+    return Trajectories.open(Store("array", {"": array}), Request(None, roles.ROLES, ()))

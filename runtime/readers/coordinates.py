@@ -1,55 +1,40 @@
-"""Coordinates, the steps that they imply, and whether those are the engine's."""
+"""Coordinates, and the steps that they imply."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from runtime.readers import values
-from runtime.readers.store import Store, Variable
+from runtime.readers import calendars, units, values
+from runtime.readers.calendars import Months
+from runtime.readers.store import Index, Store, Variable, texts
 
 TOLERANCE = 0.01  # of a step: solvers write a little late, and some years have a leap day
+MEAN_MONTH = 365.2425 / 12  # days
 # These speak of the stored numbers, or of variables that are not carried on.
-NOT_CARRIED = (
-    *values.PACKING,
-    "bounds",
-    "climatology",
-    "actual_range",
-    "coordinates",
-    "valid_range",
-    "valid_min",
-    "valid_max",
-    "sample_varying",
-    "time_varying",
-)
-SECONDS = {
-    name: seconds
-    for seconds, names in {
-        1e-9: "ns nanosecond",
-        1e-6: "us microsecond",
-        1e-3: "ms msec millisecond",
-        1.0: "s sec second",
-        60.0: "min minute",
-        3600.0: "h hr hour",
-        86400.0: "d day",
-    }.items()
-    for name in names.split()
-}
+NOT_CARRIED = {*values.PACKING, "bounds", "climatology", "actual_range", "coordinates"}
+NOT_CARRIED |= {"sample_varying", "time_varying"}
 
 
 @dataclass(frozen=True, eq=False)
 class Coordinate:
     values: np.ndarray
     attrs: Mapping[str, Any] = field(default_factory=dict)  # units, calendar, standard_name, ...
+    name: str = ""  # of the array that it came from
+    jitter: float = 0.0  # how early or late a solver may have written a frame
 
     @property
     def units(self) -> str:
         """Of a difference: "hours" for "hours since 1970-01-01"."""
         return str(self.attrs.get("units", "")).partition(" since ")[0].strip()
 
+    def holding(self, values: np.ndarray) -> "Coordinate":
+        return dataclasses.replace(self, values=values)
+
     def __getitem__(self, index: Any) -> "Coordinate":
-        return Coordinate(self.values[index], self.attrs)
+        return self.holding(self.values[index])
 
 
 @dataclass(frozen=True)
@@ -57,59 +42,75 @@ class Step:
     """Between neighbouring values of a coordinate."""
 
     size: float
-    slack: float  # how far rounding may have moved it
+    slack: float = 0.0  # how far rounding may have moved it
     units: str = ""
+    months: int = 0  # if it follows the calendar, and `size` is its mean
 
-    def differs(self, size: float, units: str = "") -> bool:
-        ours, theirs = _seconds(self.units), _seconds(units)
-        if ours and theirs:
-            size *= theirs / ours
-        elif units and self.units and _singular(units) != _singular(self.units):
-            return True
-        return abs(self.size - size) > TOLERANCE * abs(size) + self.slack
+    def __mul__(self, count: int) -> "Step":
+        return Step(self.size * count, self.slack * abs(count), self.units, self.months * count)
+
+    def __str__(self) -> str:
+        months = f"{self.months} calendar month{'s' * (self.months != 1)}"
+        return months if self.months else f"{self.size:.6g} {self.units}".strip()
+
+    def differs(self, other: "Step") -> bool:
+        if self.months and other.months:
+            return self.months != other.months
+        scale = units.factor(other.units.lower(), self.units.lower())
+        size = other.size * (scale or 0)
+        return not scale or abs(self.size - size) > TOLERANCE * abs(size) + self.slack
 
 
-def load(store: Store, variable: Variable) -> Coordinate:
-    stored = np.asarray(store.read(variable.name))
-    attrs = {
-        key: value
-        for key, value in variable.attrs.items()
-        if key not in NOT_CARRIED and isinstance(value, str | int | float)
-    }
+def load(store: Store, variable: Variable, index: Index = ()) -> Coordinate:
+    stored = store.read(variable.name, index) if variable.values is None else variable.values
+    kinds = (str, int, float, list) if "grid_mapping_name" in variable.attrs else (str, int, float)
+    attrs = {k: v for k, v in variable.attrs.items() if k not in NOT_CARRIED and type(v) in kinds}
+    if stored.dtype.kind in "SUO":  # dates as text, which in WRF have a _ before the hour
+        stored = np.array([text.replace("_", "T").rstrip("Z") for text in texts(stored)], "M8[s]")
     if stored.dtype.kind in "mM":
         dated = stored.dtype.kind == "M"
         elapsed = stored - np.datetime64("1970-01-01") if dated else stored
         attrs["units"] = "seconds" + " since 1970-01-01" * dated
-        return Coordinate(elapsed / np.timedelta64(1, "s"), attrs)
+        return Coordinate(elapsed / np.timedelta64(1, "s"), attrs, variable.name)
     found = values.unpack(stored, variable.attrs)
     if (gaps := values.is_fill(stored, variable.attrs)).any():
         found = np.where(gaps, np.nan, found)
-    return Coordinate(found.astype(found.dtype.newbyteorder("=")), attrs)
+    return Coordinate(found.astype(found.dtype.newbyteorder("=")), attrs, variable.name)
 
 
-def in_units_of(time: Coordinate, other: Coordinate) -> Coordinate:
-    """Files of one series often count time from their own first day."""
-    ours, theirs = (str(c.attrs.get("units", "")) for c in (time, other))
-    if ours == theirs or not (" since " in ours and " since " in theirs):
-        return time
-    import cftime
+def along(array: np.ndarray, dims: Sequence[str], wanted: Sequence[str]) -> np.ndarray:
+    """With the wanted axes in their order, of length 1 where it lacks one. Others are dropped."""
+    kept = [dim for dim in dims if dim in wanted]
+    array = array[(*(slice(None) if dim in wanted else 0 for dim in dims), ...)]
+    array = array.transpose([kept.index(dim) for dim in wanted if dim in kept])
+    return array[tuple(slice(None) if dim in kept else None for dim in wanted)]
 
-    calendar = str(other.attrs.get("calendar", "standard")).lower()
-    dates = cftime.num2date(time.values, ours, calendar)
-    return Coordinate(np.asarray(cftime.date2num(dates, theirs, calendar), float), other.attrs)
+
+def in_units_of(time: Coordinate, other: Coordinate) -> Coordinate | None:
+    """Files of one series often count time from their own first day. None if there is no way."""
+    if all(calendars.is_dated(c.attrs) for c in (time, other)):
+        same = time.attrs["units"] == other.attrs["units"]
+        stamps = time.values if same else calendars.recount(time.values, time.attrs, other.attrs)
+    elif scale := units.factor(time.units.lower(), other.units.lower()):
+        stamps = time.values if scale == 1 else time.values * scale
+    else:
+        return None
+    return dataclasses.replace(time, values=stamps, attrs=other.attrs)
+
+
+def wrapped(degrees: np.ndarray) -> np.ndarray:
+    return (degrees + 180) % 360 - 180
 
 
 def differences(coordinate: Coordinate) -> np.ndarray:
     found = np.diff(coordinate.values.astype(np.float64))
-    if coordinate.units.lower().startswith("degree"):  # a longitude may wrap round
-        found = (found + 180) % 360 - 180
-    return found
+    return wrapped(found) if coordinate.units.lower().startswith("degree") else found
 
 
-def step_of(coordinate: Coordinate, name: str) -> Step | str | None:
+def step_of(coordinate: Coordinate, name: str, months: Months | None = None) -> Step | str | None:
     """The step along the last axis; or why there is no one step; or None if nothing is said."""
-    stamps, steps = coordinate.values, differences(coordinate)
-    counts = stamps.dtype.kind in "iu" and not coordinate.units and (steps == 1).all()
+    stamps, steps, unit = coordinate.values, differences(coordinate), coordinate.units
+    counts = stamps.dtype.kind in "iu" and not unit and (steps == 1).all()
     if not steps.size or counts:
         return None
     if not np.isfinite(steps).all():
@@ -117,37 +118,25 @@ def step_of(coordinate: Coordinate, name: str) -> Step | str | None:
     with np.errstate(over="ignore"):
         single = stamps.dtype.kind == "f" and (stamps.astype(np.float32) == stamps).all()
     precision = np.finfo(stamps.dtype if stamps.dtype == np.float16 else "f4" if single else "f8")
-    usual = float(np.median(steps))
+    usual, mean = float(np.median(steps)), float(steps.mean())
     # However coarse the stamps are, a frame that is left out or repeated must show.
     slack = min(2 * float(precision.eps) * float(np.abs(stamps).max()), 0.4 * abs(usual))
     deviations = np.abs(steps - usual)
     if usual == 0 or deviations.max() > TOLERANCE * abs(usual) + slack:
-        index = int(np.unravel_index(deviations.argmax(), steps.shape)[-1])
-        return (
-            f"{name} has uneven steps, from {_amount(steps.min(), '')} to "
-            f"{_amount(steps.max(), coordinate.units)} (see index {index} to {index + 1})"
-            if steps.any()
-            else f"{name} does not advance"
-        )
-    mean = float(steps.mean())
-    rounded = float(f"{mean:.6g}")  # 0.1, not float32's 0.10000000149
+        if months:
+            return Step(months.count * MEAN_MONTH * months.day, 0, unit, months.count)
+        drift = float(np.ptp(stamps - mean * np.arange(stamps.shape[-1]), axis=-1).max())
+        if drift > min(2 * coordinate.jitter, 0.7 * mean) or not steps.all():
+            index = int(np.unravel_index(deviations.argmax(), steps.shape)[-1])
+            return (
+                f"{name} has uneven steps, from {steps.min():.6g} to "
+                f"{Step(steps.max(), 0, unit)} (see index {index} to {index + 1})"
+                if steps.any()
+                else f"{name} does not advance"
+            )
+        slack = drift
     slack /= steps.shape[-1]
-    return Step(rounded if abs(rounded - mean) <= slack else mean, slack, coordinate.units)
-
-
-def mismatch(name: str, step: Step, size: float, units: str, whose: str) -> list[str]:
-    if not step.differs(size, units):
-        return []
-    return [f"{name} is {_amount(step.size, step.units)}, and {whose} is {_amount(size, units)}"]
-
-
-def _amount(size: float, units: str) -> str:
-    return f"{size:.6g} {units}".strip()
-
-
-def _singular(units: str) -> str:
-    return units.lower() if len(units) <= 2 else units.lower().removesuffix("s")
-
-
-def _seconds(units: str) -> float | None:
-    return SECONDS.get(_singular(units))
+    rounded = float(f"{mean:.6g}")  # 0.1, not float32's 0.10000000149
+    size = rounded if abs(rounded - mean) <= slack else mean
+    counted = size * {"month": 1, "year": 12}.get(unit.lower().removesuffix("s"), 0)
+    return Step(size, slack, unit, months.count if months else int(counted) * (counted % 1 == 0))

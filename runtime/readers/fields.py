@@ -3,12 +3,14 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from runtime.errors import InputError
-from runtime.readers.roles import CHANNEL, Order
+from runtime.readers.roles import Order
 from runtime.readers.store import Variable
 from runtime.spec import Spec
 
@@ -17,22 +19,24 @@ MOST_NUMBERED = 4
 SPLITS = {"train", "training", "val", "valid", "validation", "test"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Field:
-    """It is repeated along any axis that it lacks. A tensor has two channel axes."""
+    """It is repeated along any axis that it lacks. It may have several channel axes."""
 
     variable: Variable
     order: Order
     names: tuple[str, ...]  # one for each channel; "" where the file has none
     units: tuple[str, ...]
-
-    def size(self, role: str) -> int:
-        return size(self.variable, self.order, role)
+    levels: tuple[str, ...]
+    strides: tuple[int, ...] = ()  # for each axis, in trajectories, if several axes hold them
+    relabelled: bool = False  # whether release 0.3 saw no names for its channels
 
 
 class Channel(NamedTuple):
     field: Field
     component: int
+    label: str  # what `--fields` calls it
+    slot: int = 0  # its place among those that are read
 
     @property
     def name(self) -> str:
@@ -41,6 +45,10 @@ class Channel(NamedTuple):
     @property
     def units(self) -> str:
         return self.field.units[self.component]
+
+    @property
+    def level(self) -> str:
+        return self.field.levels[self.component]
 
 
 def size(variable: Variable, order: Order, role: str) -> int:
@@ -56,18 +64,9 @@ def engine_names(spec: Spec | None) -> tuple[str, ...]:
     return () if spec is None or all(map(is_placeholder, spec.channels)) else spec.channels
 
 
-def make_field(
-    variable: Variable, order: Order, labels: Sequence[str] = (), units: Sequence[str] = ()
-) -> Field:
-    count = size(variable, order, CHANNEL)
-    if count > MOST_CHANNELS:
-        raise InputError(f"it has {count} channels, and the limit is {MOST_CHANNELS}; check --axes")
-    if len(labels) != count:
-        base = "" if is_placeholder(variable.base) else variable.base
-        labels = [base] if count == 1 else [""] * count
-    if len(units) != count:
-        units = [str(variable.attrs.get("units", ""))] * count
-    return Field(variable, order, tuple(labels), tuple(units))
+def at_level(name: str, level: str) -> str:
+    """u at 850 hPa is u_850."""
+    return f"{name}_{level.partition(' ')[0]}" if level else name
 
 
 def _matching(word: str, spellings: Sequence[Sequence[str]]) -> list[int]:
@@ -81,21 +80,20 @@ def _spellings(variable: Variable) -> tuple[str, ...]:
     return variable.name, variable.base, variable.group
 
 
-def narrow(
-    variables: list[Variable], wanted: Sequence[str], spec: Spec | None
-) -> tuple[list[Variable], bool]:
-    """The arrays that `--fields` or the engine name, and true; or else all of them, and false."""
-    words, found = wanted or engine_names(spec), []
-    spellings = [_spellings(variable) for variable in variables]
-    for word in (word.strip("/") for word in words):
-        # A component, such as velocity_x, lies in the array of its vector.
-        vector = re.sub(r"_([xyXY]{1,2}|\d+)$", "", word)
-        hits = _matching(word, spellings) or _matching(vector, spellings)
-        found.append([variables[i] for i in hits])
-    named = bool(found) and all(found)
-    for rivals in found if named else [variables]:
+def mentioned(variables: list[Variable], word: str) -> list[Variable]:
+    """A component or a level, such as velocity_x or u_850, lies in the array of its field."""
+    spellings = [(*_spellings(variable), *variable.labels) for variable in variables]
+    stem = re.sub(r"_([xyzXYZ]{1,2}|-?[\d.]+(e[-+]\d+)?)$", "", word := word.strip("/"))
+    return [variables[i] for i in _matching(word, spellings) or _matching(stem, spellings)]
+
+
+def narrow(variables: list[Variable], words: Sequence[str]) -> list[Variable]:
+    """The arrays that the words name, if each names some; or else all of them."""
+    found = [mentioned(variables, word) for word in words]
+    found = found if found and all(found) else [variables]
+    for rivals in found:
         _refuse_alternatives([variable for variable in rivals if len(variable.shape) > 2])
-    return [v for v in variables if not named or any(v in hits for hits in found)], named
+    return [variable for variable in variables if any(variable in hits for hits in found)]
 
 
 def _refuse_alternatives(variables: list[Variable]) -> None:
@@ -109,39 +107,72 @@ def _refuse_alternatives(variables: list[Variable]) -> None:
         )
 
 
-def choose(fields: Sequence[Field], wanted: Sequence[str], spec: Spec | None) -> list[Channel]:
+def choose(
+    fields: Sequence[Field], wanted: Sequence[str], spec: Spec | None, left_out: Mapping[str, str]
+) -> list[Channel]:
     """The channels to read, in the order of the engine, of `--fields` or of the file."""
-    channels = [Channel(field, i) for field in fields for i in range(len(field.names))]
-    labels = [label(channel, number, len(fields)) for number, channel in enumerate(channels)]
+    channels = [Channel(field, i, "") for field in fields for i in range(len(field.names))]
+    channels = [c._replace(label=_label(c, n, len(fields))) for n, c in enumerate(channels)]
+    meaning = getattr(spec, "meaning", None)
+    # A model with no `Meaning` knows an array's levels and components by their numbers.
+    aliases = (_numbered, _named) if spec and not meaning else (_named, _numbered)
+    names = engine_names(spec)
+
+    def refuse_left_out(words: Sequence[str]) -> None:
+        arrays = [Variable(name, (), np.dtype(float)) for name in left_out]
+        for word in words:
+            if not mentioned([f.variable for f in fields], word) and (
+                hit := mentioned(arrays, word)
+            ):
+                raise InputError(f"{hit[0].name} cannot be read: {left_out[hit[0].name]}")
+
     if wanted:
-        spellings = [(*_aliases(c), *_spellings(c.field.variable)) for c in channels]
         picks = []
-        for word in wanted:
-            hits = _matching(word.strip("/"), spellings)
+        for word in (word.strip("/") for word in wanted):
+            spellings = (
+                [(*alias(c), *_spellings(c.field.variable)) for c in channels] for alias in aliases
+            )
+            hits = next(filter(None, (_matching(word, known) for known in spellings)), [])
             if not hits and word.isdecimal() and int(word) < len(channels):
                 hits = [int(word)]
             if not hits:
-                raise InputError(f"it has no field {word} on the grid, only {_some(labels)}")
+                refuse_left_out([word])
+                held = _some([channel.label for channel in channels])
+                raise InputError(f"it has no field {word} on the grid, only {held}")
             picks += hits
-        channels, labels = [channels[i] for i in picks], [labels[i] for i in picks]
+        channels = [channels[i] for i in picks]
     if spec is None:
         if not wanted:
             _refuse_numbered([field.variable for field in fields])
         return channels
 
-    names, count = engine_names(spec), len(spec.channels)
-    matches = [_matching(name, list(map(_aliases, channels))) for name in names]
-    if names and all(len(hits) == 1 for hits in matches):
-        return [channels[hits[0]] for hits in matches]
-    unnamed = not names or all(is_placeholder(channel.name) for channel in channels)
-    if len(channels) == count and (count == 1 or unnamed or wanted):
+    levels = meaning.levels if meaning and meaning.levels else [""] * len(names)
+    for alias in aliases if names else ():
+        known = list(map(alias, channels))
+        pairs = zip(names, levels, strict=True)
+        matches = [_matching(at_level(*pair), known) or _matching(pair[0], known) for pair in pairs]
+        if all(len(hits) == 1 for hits in matches):
+            return [channels[hits[0]] for hits in matches]
+    count, labels = len(spec.channels), [channel.label for channel in channels]
+    unnamed = all(is_placeholder(c.name) or (c.field.relabelled and not meaning) for c in channels)
+    refuse_left_out(() if wanted else names)
+    if len(channels) == count and (count == 1 or not names or unnamed or wanted):
         return channels
-    takes = f"{count} channel{'s' * (count > 1)}" + (f" ({', '.join(names)})" if names else "")
+    takes = f"{count} channel{'s' * (count > 1)}" + (f" ({_some(names)})" if names else "")
     remedy = f"; pick them in the engine's order, as in --fields {','.join(labels[:count])}"
     raise InputError(
         f"this engine takes {takes}, and {'--fields gives' if wanted else 'the file has'} "
         f"{len(labels)} ({_some(labels)}){remedy if len(labels) >= count else ''}"
     )
+
+
+def names_of(channels: Sequence[Channel]) -> tuple[str, ...] | None:
+    names = [channel.label for channel in channels]
+    if len({c.field for c in channels}) == 1 and all(is_placeholder(c.name) for c in channels):
+        return None
+    if len(set(names)) < len(names):  # the same name in two groups
+        names = [f"{c.field.variable.group}/{c.label}" for c in channels]
+    return None if all(map(is_placeholder, names)) else tuple(names)
 
 
 def _refuse_numbered(variables: list[Variable]) -> None:
@@ -154,18 +185,23 @@ def _refuse_numbered(variables: list[Variable]) -> None:
         )
 
 
-def label(channel: Channel, number: int, fields: int) -> str:
-    """What `--fields` calls a channel."""
+def _label(channel: Channel, number: int, fields: int) -> str:
     if channel.name or fields == 1:
         return channel.name or str(number)
-    base = channel.field.variable.base
-    return f"{base}_{channel.component}" if len(channel.field.names) > 1 else base
+    return _numbered(channel)[0] if len(channel.field.names) > 1 else channel.field.variable.base
 
 
-def _aliases(channel: Channel) -> tuple[str, ...]:
+def _named(channel: Channel) -> tuple[str, ...]:
     variable = channel.field.variable
     name = channel.name or f"{variable.base}_{channel.component}"
-    return name, f"{variable.group}/{name}"
+    return name, f"{variable.group}/{name}", at_level(name, channel.level)
+
+
+def _numbered(channel: Channel) -> tuple[str, ...]:
+    variable = channel.field.variable
+    if len(channel.field.names) == 1:
+        return _named(channel)
+    return f"{variable.base}_{channel.component}", f"{variable.name}_{channel.component}"
 
 
 def _some(names: Sequence[str]) -> str:

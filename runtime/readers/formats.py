@@ -19,6 +19,16 @@ MARKS = {
     b"CDF\x05": "cdf5",
     b"MATLAB 5": "mat",
     b"MATLAB 7.3": "mat73",
+    b"\x80\x02\x8a\x0al\xfc": "torch",
+    **{bytes([0x80, protocol]): "pickle" for protocol in range(2, 6)},
+    b"GRIB": "grib",
+    b"\x0e\x03\x13\x01": "hdf4",
+}
+UNREAD = {
+    "torch": "a PyTorch pickle, which is never loaded; save its tensor with numpy.save",
+    "pickle": "a Python pickle, which is never loaded; save its array with numpy.save",
+    "grib": "a GRIB file; open it with xarray and cfgrib, and save it as NetCDF",
+    "hdf4": "an HDF4 file; convert it with h4toh5",
 }
 MOST_OPEN_FILES, MOST_HELD_BYTES = 256, 2**30
 
@@ -27,18 +37,25 @@ def is_zarr(path: Path) -> bool:
     return any((path / name).is_file() for name in ("zarr.json", ".zgroup", ".zarray"))
 
 
-def list_files(path: Path) -> list[Path]:
-    """The file itself, or a folder's data files in natural order."""
+def list_files(path: Path) -> tuple[list[Path], list[Path]]:
+    """The file itself, or a folder's data files in natural order; and its other entries."""
     if not path.is_dir() or is_zarr(path):
-        return [path]
+        return [path], []
     inside = [entry for entry in path.iterdir() if not entry.name.startswith(".")]
     inside.sort(key=lambda entry: natural(entry.name))
     found = [e for e in inside if (is_zarr(e) if e.is_dir() else e.suffix.lower() in SUFFIXES)]
     if not found:
         folders = [entry for entry in inside if entry.is_dir()]
         remedy = f"; name one of its folders, such as {folders[0]}" if folders else ""
+        if inside and (what := UNREAD.get(identify(inside[0]))):
+            remedy = f"; {inside[0].name} is {what}"
         raise InputError(f"{path} holds no {FORMATS} files{remedy}")
-    return found
+    return found, sorted(set(inside) - set(found))
+
+
+def why_unread(entry: Path) -> str:
+    """Of a folder's entry that `list_files` leaves out."""
+    return "subfolders are not read" if entry.is_dir() else f"it is not named as a {FORMATS} file"
 
 
 class OpenFiles:
@@ -47,10 +64,13 @@ class OpenFiles:
     def __init__(self, stores: dict[Path, Store] | None = None) -> None:
         # A mapped file may take two descriptors, and a program may read several data sets.
         self._most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8, MOST_OPEN_FILES)
-        self._stores = stores or {}  # the last used comes last
+        self._given = stores or {}  # which cannot be opened again
+        self._stores: dict[Path, Store] = {}  # the last used comes last
         self._lock = threading.Lock()
 
     def __call__(self, path: Path) -> Store:
+        if path in self._given:
+            return self._given[path]
         with self._lock:
             stores = self._stores
             store = stores.pop(path, None) or open_store(path)
@@ -74,7 +94,8 @@ def identify(path: Path) -> str:
         head = file.read(2**16)
     # HDF5 may follow a block of the user's own, of a power of two bytes.
     hdf5 = any(head.startswith(HDF5_SIGNATURE, at) for at in (0, *(2**n for n in range(9, 16))))
-    return next((kind for mark, kind in MARKS.items() if head.startswith(mark)), "hdf5" * hdf5)
+    kind = next((kind for mark, kind in MARKS.items() if head.startswith(mark)), "hdf5" * hdf5)
+    return "torch" if kind == "npz" and b"/data.pkl" in head[:512] else kind
 
 
 def open_store(path: Path) -> Store:
@@ -86,14 +107,13 @@ def open_store(path: Path) -> Store:
             from runtime.readers.hdf5_files import Hdf5Store, Matlab73Store
 
             return Hdf5Store(path) if kind == "hdf5" else Matlab73Store(path)
-        if kind in ("netcdf3", "mat"):
-            from runtime.readers.scipy_files import MatlabStore, Netcdf3Store
+        if kind == "mat":
+            from runtime.readers.matlab_files import MatlabStore
 
-            return Netcdf3Store(path) if kind == "netcdf3" else MatlabStore(path)
-        if kind == "zarr":
-            from runtime.readers.zarr_files import ZarrStore
+            return MatlabStore(path)
+        if kind in ("netcdf3", "cdf5", "zarr"):
+            from runtime.readers.xarray_files import open_netcdf, open_zarr
 
-            return ZarrStore(path)
-    if kind == "cdf5":
-        raise InputError(f"{path} is in NetCDF's CDF-5 format; convert it with nccopy -k nc4")
-    raise InputError(f"{path} is " + (f"not a {FORMATS} file" if path.stat().st_size else "empty"))
+            return open_zarr(path) if kind == "zarr" else open_netcdf(path, kind == "cdf5")
+    unknown = f"not a {FORMATS} file" if path.stat().st_size else "empty"
+    raise InputError(f"{path} is {UNREAD.get(kind, unknown)}")

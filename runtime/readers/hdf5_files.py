@@ -1,5 +1,6 @@
 """HDF5, and the two formats built on it: NetCDF-4 and MATLAB 7.3."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,6 +10,7 @@ import h5py
 import numpy as np
 
 from runtime.errors import InputError
+from runtime.readers import values
 from runtime.readers.store import Index, Store, Variable, natural, plain
 
 # Each open dataset has its own chunk cache, so these two bound the memory of an open file.
@@ -23,7 +25,7 @@ class Hdf5Store(Store):
         self._file = h5py.File(path, "r", rdcc_nbytes=CHUNK_CACHE_BYTES)
         self._node = functools.lru_cache(OPEN_DATASETS)(self._file.__getitem__)
         netcdf = "_NCProperties" in self._file.attrs or path.suffix.lower() in (".nc", ".nc4")
-        self.format = "NetCDF-4" if netcdf else "HDF5"
+        super().__init__("NetCDF-4" if netcdf else "HDF5")
 
     def close(self) -> None:
         self._file.close()
@@ -58,19 +60,29 @@ class Hdf5Store(Store):
                     yield name
 
     def attrs(self, group: str) -> Mapping[str, Any]:
-        stored = self._node(group or "/").attrs
-        return {key: plain(stored[key]) for key in stored if not key.startswith(BOOKKEEPING)}
+        stored, found = self._node(group or "/").attrs, {}
+        for key in (key for key in stored if not key.startswith(BOOKKEEPING)):
+            with contextlib.suppress(OSError, TypeError):  # of a type that NumPy lacks
+                if not isinstance(value := stored[key], h5py.Empty):
+                    found[key] = plain(value)
+        return found
 
     def variable(self, name: str) -> Variable:
         node = self._node(name)
         self._follow(name, node)
         if not len(node.attrs):
             return Variable(name, node.shape, node.dtype)
+        attrs, scales = dict(self.attrs(name)), list[tuple[str, ...]]()
         if node.is_scale and node.ndim == 1:
             dims = [name.rpartition("/")[2]]
         else:
-            dims = [d.label or (d[0].name.rpartition("/")[2] if len(d) else "") for d in node.dims]
-        return Variable(name, node.shape, node.dtype, tuple(dims) * any(dims), self.attrs(name))
+            scales = [tuple(scale.name.strip("/") for scale in d.values()) for d in node.dims]
+            firsts = (paths[0].rpartition("/")[2] if paths else "" for paths in scales)
+            dims = [d.label or first for d, first in zip(node.dims, firsts, strict=True)]
+        # As in netCDF4, bytes have a default fill value only where filling was on.
+        if self.format == "NetCDF-4" and (node.dtype.itemsize > 1 or node.fillvalue):
+            attrs |= values.unwritten(node.dtype, attrs)
+        return Variable(name, node.shape, node.dtype, (*dims,) * any(dims), attrs, (*scales,))
 
     def _follow(self, name: str, node: h5py.Dataset) -> None:
         """Note where the values lie. HDF5 reads zeros from a virtual source that has gone."""
@@ -86,7 +98,20 @@ class Hdf5Store(Store):
                 self.linked += (other,)
 
     def read(self, name: str, index: Index = ()) -> np.ndarray:
-        return np.asarray(self._node(name)[index])
+        node = self._node(name)
+        try:
+            return np.asarray(node[index])
+        except OSError:
+            import hdf5plugin  # noqa: F401  (adds Zstandard, Blosc, LZ4, bzip2 and others)
+
+        layout = node.id.get_create_plist()
+        for number, *_ in map(layout.get_filter, range(layout.get_nfilters())):
+            if not h5py.h5z.filter_avail(number):
+                raise InputError(
+                    f"{self.path}: {name} is compressed with HDF5 filter {number}, which is not "
+                    "installed; set HDF5_PLUGIN_PATH to its folder"
+                )
+        return np.asarray(node[index])
 
 
 class Matlab73Store(Hdf5Store):

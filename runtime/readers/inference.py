@@ -7,7 +7,19 @@ from dataclasses import dataclass
 from runtime.errors import InputError
 from runtime.files import AXES
 from runtime.readers.fields import size
-from runtime.readers.roles import CHANNEL, ROLES, TIME, VERTICAL, Order, X, Y, flag, spell, swapped
+from runtime.readers.roles import (
+    CHANNEL,
+    ROLES,
+    TIME,
+    TRAJECTORY,
+    VERTICAL,
+    Order,
+    X,
+    Y,
+    flag,
+    spell,
+    swapped,
+)
 from runtime.readers.store import Variable
 from runtime.spec import Spec
 
@@ -52,23 +64,30 @@ def infer(variable: Variable, evidence: Evidence) -> Order:
             f"{_shape(variable)}, which is not frames of a 2-D grid; save it with the five axes "
             f"{AXES}, or choose another array with --fields"
         )
-    if spec:
+    if spec and (len(readings) > 1 or not any(evidence.known)):
         readings = _fitting_engine(variable, readings, evidence, spec)
+    belied = []
     for role, length in evidence.lengths.items():
         # Some data sets store the edges of the cells, or one time more than there are frames.
-        readings = [o for o in readings if length - size(variable, o, role) in (0, 1)] or readings
+        fitting = [o for o in readings if length - size(variable, o, role) in (0, 1)]
+        belied += [role] * (not fitting and length in variable.shape and role != VERTICAL)
+        readings = fitting or readings
     if readings[0] in usual:
         return readings[0]
+    if belied and set(evidence.lengths) == {TIME, X} and len(variable.shape) < 4:
+        raise InputError(
+            f"{_shape(variable)} with coordinates for time and x alone, and the grid must be 2-D"
+        )
     frames = spec.context if spec else FEW + 1
     readings = [o for o in readings if size(variable, o, TIME) >= frames] or readings
     readings = [o for o in readings if min(_grid(variable, o)) > FEW] or readings
     distinct = {_essence(variable, order): order for order in reversed(readings)}
     if len(distinct) > 1:
         options = [order for order in readings if order in distinct.values()]
-        raise InputError(
-            f"{_shape(variable)}, which can be read in more than one way; "
-            f"pass {' or '.join(map(flag, options[:4]))}"
-        )
+        remedy = f"pass {' or '.join(map(flag, options[:4]))}"
+        if belied or any(len(set(o) - {""}) < len(o) - o.count("") for o in options):
+            remedy = "name its dimensions"
+        raise InputError(f"{_shape(variable)}, which can be read in more than one way; {remedy}")
     return readings[0]
 
 
@@ -80,10 +99,13 @@ def explain(variable: Variable, order: Order, evidence: Evidence) -> str:
     doubtful = len(shape) == 5 and not evidence.spec and shape[4] < min(shape[2:4])
     if roles == tuple(filter(roles.__contains__, ROLES)) and not (doubtful or any(evidence.known)):
         return ""
+    if len(set(roles)) < len(roles):  # which no flag can say
+        return f"As {_shape(variable)}, its axes are read as ({', '.join(order)})."
     return f"As {_shape(variable)}, it is read as {flag(order)}. That flag sets another order."
 
 
 def wrong_grid(variable: Variable, readings: list[Order], spec: Spec) -> InputError:
+    """`readings` are those that the file leaves open."""
     turned = [order for order in readings if _grid(variable, order) == spec.grid[::-1]]
     remedy = "regrid the data, or train on its grid"
     return InputError(
@@ -98,7 +120,7 @@ def _fitting_engine(
 ) -> list[Order]:
     on_grid = [order for order in readings if _grid(variable, order) == spec.grid]
     if not on_grid:
-        raise wrong_grid(variable, readings, spec)
+        raise wrong_grid(variable, [] if {X, Y} & set(evidence.known) else readings, spec)
     fitting, refusals = [], []
     for order in on_grid:
         try:
@@ -145,7 +167,9 @@ def _readings(variable: Variable, evidence: Evidence) -> list[Order]:
             break
         for order in (order for order in orders if len(order) == len(shape) - len(drop)):
             full = _spread(order, variable, drop)
-            agrees = all(k not in ROLES or k == r for k, r in zip(known, full, strict=True))
+            pairs = list(zip(known, full, strict=True))
+            agrees = all(k not in ROLES or k == r for k, r in pairs)
+            agrees &= not {(VERTICAL, TIME), (VERTICAL, TRAJECTORY)} & set(pairs)
             if agrees and (evidence.spec or min(_grid(variable, full)) > 1):
                 readings.append(full)
     return readings or (_completions(variable, known, spare) if any(known) else [])
@@ -159,7 +183,7 @@ def _completions(variable: Variable, known: Order, spare: list[int]) -> list[Ord
     for roles in itertools.permutations(missing, len(free)):
         given = dict(zip(free, roles, strict=True))
         order = tuple("" if a in spare else given.get(a, k) for a, k in enumerate(known))
-        if X in order and Y in order and len(set(order) - {""}) == len(order) - len(spare):
+        if X in order and Y in order and all(order.count(role) < 2 for role in (TIME, X, Y)):
             readings.append(order)
     layered = [a for a in free if known[a] == VERTICAL]
     if layered and X in known and Y in known:

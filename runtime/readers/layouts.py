@@ -1,56 +1,60 @@
-"""Finds the fields and coordinates among a file's arrays."""
+"""Finds the fields and coordinates among a file's arrays, and says why the rest are neither."""
 
-import dataclasses
 import itertools
-import os
+import math
 import re
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from runtime.errors import InputError
-from runtime.readers import coordinates, fields, inference, well
-from runtime.readers.coordinates import Coordinate
-from runtime.readers.fields import Channel, Field
+from runtime.readers import conventions, coordinates, fields, inference, place
+from runtime.readers.coordinates import Step
+from runtime.readers.dimensions import Dimensions, fitted
+from runtime.readers.fields import Field, size
+from runtime.readers.matching import learnt_step
 from runtime.readers.part import Part, Request
 from runtime.readers.roles import (
     CHANNEL,
-    ROLES,
+    EARTH,
+    LEAD,
+    SPACE,
     TIME,
     TRAJECTORY,
     VERTICAL,
     Order,
     X,
-    Y,
-    role_of,
-    spell,
+    on_earth,
+    usual_role,
 )
-from runtime.readers.store import Store, Variable, natural, plain
+from runtime.readers.store import Store, Variable, natural
 
-PDEBENCH_FLOW = ("density", "pressure", "vx", "vy")
+HELPERS = {
+    "bounds": "it holds the bounds of {}",
+    "climatology": "it holds the bounds of {}",
+    "coordinates": "it is a coordinate of {} that is not needed",
+}
 
 
 def describe(store: Store, path: Path, request: Request) -> list[Part]:
     """One part for the file, or one for each of its numbered groups."""
     members = store.members()
-    if well.recognises(members):
-        return [well.describe(store, path, request)]
     groups = _numbered_groups(store, members, request)
     if not groups:
-        return [Contents(store, store.names(), "").describe(path, request)]
+        return [Contents(store, store.names(), "", request).describe(path)]
     others = sorted(set(members) - set(groups))
-    shared = [name for member in others for name in _arrays(store, member)]
-    first = Contents(store, store.names(groups[0]) + shared, groups[0]).describe(path, request)
+    shared = [n for m in others for n in (store.names(m) if store.is_group(m) else [m])]
+    first = Contents(store, store.names(groups[0]) + shared, groups[0], request).describe(path)
     return [first, *(_sibling(store, first, group) for group in groups[1:])]
 
 
-def _arrays(store: Store, member: str) -> list[str]:
-    return store.names(member) if store.is_group(member) else [member]
+def is_output(store: Store) -> bool:
+    return {"uncertainty", "step", "trusted"} <= set(store.members())
 
 
 def _numbered_groups(store: Store, members: list[str], request: Request) -> list[str]:
     """Such as 0000, 0001, ... or run_1, run_2, ...: each a trajectory, or each a frame."""
-    numbered = [member for member in members if re.search(r"\d", member)]
+    numbered = [m for m in members if re.search(r"\d", m) and m not in conventions.WELL_GROUPS]
     patterns = {re.sub(r"\d+", "0", member) for member in numbered}
     chosen = {word.strip("/").partition("/")[0] for word in request.fields}
     if len(patterns) != 1 or chosen & set(numbered) or not store.is_group(numbered[0]):
@@ -68,129 +72,188 @@ def _sibling(store: Store, first: Part, group: str) -> Part:
         except KeyError:
             raise InputError(f"the group {group} has nothing like {name}") from None
 
-    moved = {}
-    for field in (channel.field for channel in first.channels):
-        if field.variable.name in moved:
-            continue
+    moved, time = [], first.time
+    for field in first.fields:
         ours, theirs = counterpart(field.variable.name), field.variable
         if ours.shape != theirs.shape:
             raise InputError(
                 f"{ours.name} has shape {ours.shape}, and {theirs.name} has {theirs.shape}"
             )
-        moved[theirs.name] = dataclasses.replace(field, variable=ours)
-    found = dict(first.coordinates)
-    if first.time_name:
-        found.pop(TIME)
-        if time := _fitted(
-            coordinates.load(store, counterpart(first.time_name)), TIME, first.shape
-        ):
-            found[TIME] = time
-    channels = [Channel(moved[c.field.variable.name], c.component) for c in first.channels]
-    return dataclasses.replace(first, group=group, channels=channels, coordinates=found)
-
-
-def _fitted(coordinate: Coordinate, role: str, shape: tuple[int, ...]) -> Coordinate | None:
-    """The coordinate in a part's form, unless its shape shows it to be something else."""
-    length = shape[ROLES.index(role)]
-    rows = np.atleast_2d(np.squeeze(coordinate.values))
-    if length == 1:
-        rows = rows.reshape(-1, 1)
-    if rows.ndim > 2 or len(rows) not in (1, shape[0]) or rows.shape[1] - length not in (0, 1):
-        return None
-    if role == TIME:
-        return Coordinate(rows[:, :length], coordinate.attrs)
-    if len(rows) > 1 and not np.ptp(rows[0]):  # a mesh, along its other axis
-        return None
-    row = rows[0] if rows.shape[1] == length else (rows[0, 1:] + rows[0, :-1]) / 2  # from edges
-    return Coordinate(row, coordinate.attrs)
+        stated = (ours.text("units"),) * len(field.units) if ours.text("units") else field.units
+        moved.append(replace(field, variable=ours, units=stated))
+    if time:
+        time = fitted(coordinates.load(store, counterpart(time.name)), TIME, *first.lengths[::-1])
+    return replace(first, group=group, fields=moved, time=time)
 
 
 class Contents:
     """The arrays of a file, or of one of its numbered groups."""
 
-    def __init__(self, store: Store, names: list[str], group: str) -> None:
-        self.store, self.group = store, group
-        self.variables = [store.variable(name) for name in names]
+    def __init__(self, store: Store, names: list[str], group: str, request: Request) -> None:
+        self.store, self.group, self.request = store, group, request
+        variables = [store.variable(name) for name in names]
+        self.layout = conventions.recognise(store, variables, group, request.by_names)
+        self.variables, self.left_out = self.layout.variables, dict(self.layout.skipped)
+        self.predicted = is_output(store)
+        words = request.fields or fields.engine_names(request.spec)
+        self.asked = [hit for word in words for hit in fields.mentioned(self.variables, word)]
 
-    def describe(self, path: Path, request: Request) -> Part:
-        gridded = self._gridded(request)
-        layout, convention = self._convention(gridded)
-        if layout == "PDEBench":
-            places = {name: place for place, name in enumerate(PDEBENCH_FLOW)}
+        gridded = self._gridded()
+        self.name, self.convention = self.layout.name, Order()
+        if not self.name:
+            self.name, self.convention = conventions.by_shapes(store.format, group, gridded)
+        if self.name == "PDEBench":
+            places = {name: index for index, name in enumerate(conventions.PDEBENCH_FLOW)}
             gridded.sort(key=lambda variable: places.get(variable.base.casefold(), len(places)))
-        pool, named = fields.narrow(gridded, request.fields, request.spec)
-        main = max(pool, key=lambda variable: (variable.size, len(variable.shape)))
-        if not main.size:
-            raise InputError(f"{main.name or 'the array'} is empty, with shape {main.shape}")
+        self.pool = fields.narrow(gridded, words)
+        unasked = f"{'--fields' if request.fields else 'the engine'} does not name it"
+        self.left_out |= {v.name: unasked for v in gridded if v not in self.pool}
+        # Of several grids, as where winds are staggered, that with the most values.
+        weights = Counter[tuple[str, ...]]()
+        for variable in () if request.by_names else self.pool:
+            weights[variable.dims[-2:]] += variable.size * bool(variable.dims)
+        self.main = self.layout.frames or max(
+            self.pool, key=lambda v: (max(weights[v.dims[-2:]], v.size), v.size, len(v.shape))
+        )
+        if not self.main.size:
+            name = self.main.name or "the array"
+            raise InputError(f"{name} is empty, with shape {self.main.shape}")
+        self.axes = Dimensions(store, self.layout, self.main, request.by_names)
+        self.usual = Dimensions(store, self.layout, self.main, by_names=True)
 
-        def choose(order: Order) -> list[Channel]:
-            held = [f for v in pool if (f := self._field(v, main, order, named, layout))]
-            return fields.choose(held, request.fields, request.spec)
-
-        if request.axes:
-            order, inferred = inference.stated(main, request.axes), ""
-        else:
-            known = tuple(self._role(main, dim) for dim in main.dims) or ("",) * len(main.shape)
-            lengths = {} if X in known else self._lengths(main)
-            if len(convention) == len(main.shape) + 1:  # only the scalars are wanted
-                convention = tuple(role for role in convention if role != CHANNEL)
-            evidence = inference.Evidence(known, lengths, convention, request.spec, choose)
-            order = inference.infer(main, evidence)
-            inferred = "" if layout else inference.explain(main, order, evidence)
-        count, frames, _, x, y = (fields.size(main, order, role) for role in ROLES)
-        if request.spec and (x, y) != request.spec.grid:
-            raise inference.wrong_grid(main, [order], request.spec)
-        channels = choose(order)
-        shape = (count, frames, len(channels), x, y)
-
+    def describe(self, path: Path) -> Part:
+        main, axes, request = self.main, self.axes, self.request
+        order, note = self._order()
+        count, frames, *shape = (size(main, order, role) for role in (TRAJECTORY, TIME, *SPACE))
         dims = {role: dim for role, dim in zip(order, main.dims, strict=False) if role and dim}
-        found, sources = {}, {}
-        for role in (TIME, X, Y):
-            for variable in self._coordinates(main, role, dims.get(role, "")):
-                if fitted := _fitted(coordinates.load(self.store, variable), role, shape):
-                    found[role], sources[role] = fitted, variable.name
-                    break
-        used = [channel.field.variable.name for channel in channels]
-        unnamed = len(set(used)) == 1 and all(fields.is_placeholder(c.name) for c in channels)
-        names = [fields.label(c, number, len(set(used))) for number, c in enumerate(channels)]
-        if len(set(names)) < len(names):  # the same name in two groups
-            names = [f"{c.field.variable.group}/{n}" for c, n in zip(channels, names, strict=True)]
+        found = {
+            role: axes.coordinate(role, order, count, size(main, order, role))
+            for role in (TIME, *SPACE)
+        }
+        time = found.pop(TIME)
+        space = tuple(dims.get(role, "") for role in SPACE)
+        own = {role: axis for role, axis in found.items() if axis}
+        others = [v for v in axes.grid_coordinates if set(v.dims) & set(space) - {""}]
+        others = [v for v in others if v.name not in axes.used] + axes.listed(main, "grid_mapping")[
+            :1
+        ]
+        may_flip = [*SPACE, *EARTH]
+        if request.keeps_axes:
+            may_flip = [
+                r for r in own if self.usual.coordinate(r, order, count, len(own[r].values))
+            ]
+        grid = place.Grid(tuple(shape), space, own, others)
+        grid = place.survey(self.store, grid, may_flip, request.origin)
+
+        held = self._fields(order)
+        used = axes.used | {v.name for v in (*others, *(field.variable for field in held))}
+        reasons = dict.fromkeys((v.name for v in self.variables), "it does not lie on the grid")
+        reasons |= self.left_out
+        periodic = self.layout.periodic and tuple(self.layout.periodic[dim] for dim in space)
         return Part(
             path,
             self.group,
-            layout,
-            shape,
-            channels,
-            None if unnamed or all(map(fields.is_placeholder, names)) else tuple(names),
+            self.name,
+            main,
+            () if {*SPACE} & {*axes.known()} and not request.axes else order,
+            (count, frames),
+            held,
             dims,
-            found,
-            sources.get(TIME, ""),
-            left_out=tuple(v.name for v in gridded if v.name not in used and len(v.shape) > 2),
-            inferred=inferred,
-            predicted=self._is_output(),
+            time,
+            grid,
+            {name: reason for name, reason in reasons.items() if name not in used},
+            frozenset(v.name for v in self.pool if len(v.shape) > 1 and not self.predicted),
+            periodic or None,
+            (note,) * bool(note),
+            self.predicted,
+            TIME in dims and axes.role(dims[TIME]) == LEAD,
         )
 
-    def _is_output(self) -> bool:
-        return {"frames", "uncertainty", "trusted"} <= {v.name for v in self.variables}
+    def _order(self) -> tuple[Order, str]:
+        """Which axis is which, and a note if the user may have meant another order."""
+        main, request = self.main, self.request
+        if request.axes and self.layout.frames:
+            raise InputError("The Well's files name their own axes; leave out --axes")
+        if request.axes:
+            return inference.stated(main, request.axes), ""
+        evidence = self._evidence(self.axes)
+        if request.spec and request.keeps_axes and self.usual.known() != evidence.known:
+            learnt = self._as_learnt()
+            if learnt and any(
+                k and k != r for k, r in zip(evidence.known, learnt, strict=True) if r
+            ):
+                return learnt, (
+                    f"The model does not record what its data meant, so ({', '.join(main.dims)}) "
+                    f"are read as release 0.3 trained on them: as ({', '.join(learnt)})."
+                )
+        order = inference.infer(main, evidence)
+        return order, "" if self.name else inference.explain(main, order, evidence)
 
-    def _gridded(self, request: Request) -> list[Variable]:
+    def _as_learnt(self) -> Order:
+        """The order that usual names give, if the model may have been trained on it."""
+        main, spec = self.main, self.request.spec
+        assert spec is not None
+        try:
+            order = inference.infer(main, self._evidence(self.usual))
+        except InputError:
+            return ()
+        count, frames, channels, *grid = (
+            size(main, order, r) for r in (TRAJECTORY, TIME, CHANNEL, *SPACE)
+        )
+        if LEAD in map(self.axes.role, main.dims) and channels == 1:  # its starts were the frames
+            time = self.usual.coordinate(TIME, order, count, frames)
+            step = time and coordinates.step_of(time, TIME)
+            if not isinstance(step, Step) or step.differs(learnt_step(spec) or Step(0)):
+                return ()
+        return order if tuple(grid) == spec.grid and len(spec.channels) % channels == 0 else ()
+
+    def _evidence(self, axes: Dimensions) -> inference.Evidence:
+        known, lengths, convention = axes.known(), dict[str, int](), self.convention
+        for role in () if X in known else (TIME, *SPACE, VERTICAL):
+            for variable in axes.candidates(role, ""):
+                if variable.size == max(variable.shape, default=0) > 1:
+                    lengths.setdefault(role, variable.size)
+        if len(convention) == len(self.main.shape) + 1:  # only the scalars are wanted
+            convention = tuple(role for role in convention if role != CHANNEL)
+
+        def check(order: Order) -> None:
+            fields.choose(self._fields(order), self.request.fields, self.request.spec, {})
+
+        return inference.Evidence(known, lengths, convention, self.request.spec, check)
+
+    def _gridded(self) -> list[Variable]:
         """The arrays that could be fields."""
         helpers = {
-            name
-            for variable in self.variables
-            for key in ("bounds", "climatology", "coordinates")
-            for name in str(variable.attrs.get(key, "")).split()
+            name: reason.format(variable.name)
+            for variable in reversed(self.variables)
+            for key, reason in HELPERS.items()
+            for name in variable.text(key).split()
         }
-        arrays = [v for v in self.variables if len(v.shape) > 1 and v.base not in helpers]
+        scales = {
+            name for variable in self.variables for names in variable.scales for name in names
+        }
+        for v in (v for v in self.variables if v.name not in self.left_out):
+            mesh = v.dims and v not in self.asked and on_earth(v.base, v.attrs)
+            if v.base in helpers or v.name in scales or (mesh and not self.request.by_names):
+                self.left_out[v.name] = helpers.get(v.base, "it is a coordinate that is not needed")
+        arrays = [v for v in self.variables if len(v.shape) > 1 and v.name not in self.left_out]
         frames = [v for v in arrays if v.name.casefold() == "frames"]
         others = {v.name.casefold() for v in arrays} - {"frames"}
-        if frames and not others & {word.casefold() for word in request.fields}:
+        if frames and not others & {word.casefold() for word in self.request.fields}:
+            self.left_out |= {
+                v.name: "only frames is read, unless --fields names another" for v in arrays
+            }
             arrays = frames
         numeric = [variable for variable in arrays if variable.dtype.kind in "fiu"]
+        self.left_out |= {
+            v.name: f"it holds {'text' if v.dtype.kind in 'SUOT' else v.dtype.name}"
+            for v in arrays
+            if v not in numeric
+        }
         largest = max(arrays or self.variables, key=lambda v: v.size, default=None)
         if largest is None:
             raise InputError("it holds no arrays")
-        complex_field = largest.dtype.kind in "cV" and not (request.fields and numeric)
+        complex_field = largest.dtype.kind in "cV" and not (self.request.fields and numeric)
         if complex_field or not (numeric or largest.dtype.kind in "fiu"):
             raise InputError(
                 f"{largest.name or 'it'} holds {largest.dtype} values, "
@@ -198,115 +261,107 @@ class Contents:
             )
         return numeric or [largest]
 
-    def _convention(self, gridded: list[Variable]) -> tuple[str, Order]:
-        """The public data set whose names and ranks these are, and the order of its axes."""
-        ranks = {variable.base.casefold(): len(variable.shape) for variable in gridded}
-        groups = {variable.group.casefold() for variable in gridded}
-        if self.store.format.startswith("MATLAB"):
-            return ("FNO", spell("nxyt")) if ranks.get("u") == 4 else ("", ())
-        if self.store.format in (".npy", ".npz") and set(ranks.values()) == {5}:
-            # Ours, unless there would be many channels on a grid of a few rows.
-            *sides, last = gridded[0].shape[2:]
-            return "", () if last <= inference.FEW and min(sides) > 2 * inference.FEW else ROLES
-        if self.store.format != "HDF5":
-            return "", ()
-        if self.group.isdecimal() and ranks.get("data") == 4:
-            return "PDEBench", spell("txyc")
-        if all(ranks.get(name) == 4 for name in PDEBENCH_FLOW):
-            return "PDEBench", spell("ntxy")
-        if any(v.name.casefold() == "velocity" and v.shape[4:] == (2,) for v in gridded):
-            return "PDEBench", spell("ntxyc")
-        if groups <= fields.SPLITS and any(ranks.get(name) == 4 for name in ("u", "vx", "vy")):
-            return "PDEArena", spell("ntxy")
-        return "", ()
+    def _fields(self, order: Order) -> list[Field]:
+        """The arrays that lie on the main one's axes. A static one must have been asked for."""
+        main, found = self.main, []
+        for variable in self.pool:
+            own = order if variable is main else self._order_beside(variable, order)
+            mesh = (
+                variable is not main
+                and len(variable.shape) < 3
+                and usual_role(variable.base) in SPACE
+            )
+            if own is None or mesh:
+                ours, theirs = (", ".join(map(str, v.dims or v.shape)) for v in (variable, main))
+                what = "another grid" if len(variable.shape) > 2 else "other axes"
+                reason = f"it lies on {what}, ({ours}), and {main.name} on ({theirs})"
+                self.left_out[variable.name] = reason
+            elif (
+                TIME in order
+                and TIME not in own
+                and not (variable in self.asked or self.layout.frames)
+            ):
+                self.left_out[variable.name] = (
+                    "it has no time axis, and is read only if it is named"
+                )
+            else:
+                found.append(self._field(variable, own, order))
+        return found
 
-    def _nearest(self, main: Variable) -> list[Variable]:
-        """All the arrays, those of the field's own group first."""
-        return sorted(self.variables, key=lambda v: -len(os.path.commonpath([main.group, v.group])))
+    def _field(self, variable: Variable, own: Order, order: Order) -> Field:
+        axes, count = self.axes, size(variable, own, CHANNEL)
+        if count > fields.MOST_CHANNELS:
+            limit = fields.MOST_CHANNELS
+            raise InputError(f"it has {count} channels, and the limit is {limit}; check --axes")
+        base = "" if fields.is_placeholder(variable.base) else variable.base
+        names, levels = [base], axes.levels(variable) or [variable.text("channel_level")]
+        for index in (index for index, role in enumerate(own) if role == CHANNEL):
+            dim, length = (variable.dims or ("",) * len(own))[index], variable.shape[index]
+            labels = axes.texts(*([dim] if dim else ["channel", "channels"]))
+            stacked = axes.levels(variable, dim) if dim else []
+            if (
+                len(labels) == length
+            ):  # ours hold frames and its companions; others, several vectors
+                vectors = (
+                    sum(v.dims == variable.dims for v in self.pool if dim) > 1
+                    and not self.predicted
+                )
+                stems = names if vectors or len(names) > 1 else [""]
+                names = [f"{stem}_{label}" if stem else label for stem in stems for label in labels]
+            elif length > 1 and len(set(stacked)) == length:
+                names = [
+                    name and fields.at_level(name, level) for name in names for level in stacked
+                ]
+            elif length > 1:
+                numbered = axes.layers(dim) or len(names) > 1
+                names = [
+                    f"{name}_{i}" if name and numbered else ""
+                    for name in names
+                    for i in range(length)
+                ]
+            stacked = stacked if len(stacked) == length else [""] * length
+            levels = [ours or level for level in levels for ours in stacked]
+        if self.name == "PDEBench" and variable.base.casefold() == "velocity" and count == 2:
+            names = [f"{variable.base}_x", f"{variable.base}_y"]
 
-    def _role(self, main: Variable, dim: str) -> str:
-        attrs = next((v.attrs for v in self._nearest(main) if v.base == dim), None)
-        return role_of(dim, attrs) if dim else ""
+        def each(*options: list[str]) -> tuple[str, ...]:
+            return next(tuple(option) for option in options if len(option) == count)
 
-    def _coordinates(self, main: Variable, role: str, dim: str) -> list[Variable]:
-        """The arrays that may be an axis's coordinate, the likeliest first."""
-        small = [
-            v
-            for v in self._nearest(main)
-            if v.dtype.kind in "fiumM" and len(v.shape) < min(len(main.shape), 3) and v.size
-        ]
-        return [v for v in small if dim and v.base == dim] + [
-            v
-            for v in small
-            if role_of(v.base) == role
-            and not re.match("n[txyz]$", v.base, re.IGNORECASE)  # a count
-            and (not v.dims or dim in v.dims)
-        ]
-
-    def _lengths(self, main: Variable) -> dict[str, int]:
-        lengths: dict[str, int] = {}
-        for role in (TIME, X, Y, VERTICAL):
-            for variable in self._coordinates(main, role, ""):
-                if variable.size == max(variable.shape, default=0) > 1:
-                    lengths.setdefault(role, variable.size)
-        return lengths
-
-    def _field(
-        self, variable: Variable, main: Variable, order: Order, named: bool, layout: str
-    ) -> Field | None:
-        """An array as a field, if it lies on the main one's axes. Static ones must be `named`."""
-        own = order if variable is main else self._order_beside(variable, main, order)
-        if own is None or (TIME in order and TIME not in own and not named):
-            return None
-        if variable is not main and len(variable.shape) < 3 and role_of(variable.base) in (X, Y):
-            return None  # a mesh
-        count = fields.size(variable, own, CHANNEL)
-        dim = variable.dims[own.index(CHANNEL)] if variable.dims and CHANNEL in own else ""
-        labels = self._texts(main, [dim] if dim else ["channel", "channels"] * (CHANNEL in own))
-        if layout == "PDEBench" and variable.base.casefold() == "velocity" and count == 2:
-            labels = [f"{variable.base}_x", f"{variable.base}_y"]
-        elif (
-            labels
-            and dim
-            and variable.dims
-            and sum(dim in v.dims for v in self._fields_like(main)) > 1
-        ):
-            labels = [f"{variable.base}_{label}" for label in labels]
-        return fields.make_field(
-            variable, own, labels, self._texts(main, ["units", "channel_units"])
+        runs = [dim for dim, role in zip(self.main.dims, order, strict=False) if role == TRAJECTORY]
+        strides = {
+            dim: math.prod(map(axes.lengths.__getitem__, runs[i + 1 :]))
+            for i, dim in enumerate(runs)
+        }
+        return Field(
+            variable,
+            own,
+            each(list(variable.labels), names),
+            each(axes.texts("units", "channel_units"), [variable.text("units")] * count),
+            each(axes.texts("channel_level"), levels),
+            tuple(strides.get(dim, 0) for dim in variable.dims) if len(runs) > 1 else (),
+            len(self.pool) == 1
+            and (self.name == "py-pde" or bool(self.request.axes and any(levels))),
         )
 
-    def _fields_like(self, main: Variable) -> list[Variable]:
-        """Ours hold `frames` and its companions. Others may hold several vectors."""
-        same = [v for v in self.variables if v.dims == main.dims]
-        return [main] if main.base.casefold() == "frames" or self._is_output() else same
-
-    def _order_beside(self, variable: Variable, main: Variable, order: Order) -> Order | None:
-        options: list[Order]
+    def _order_beside(self, variable: Variable, order: Order) -> Order | None:
+        main, options = self.main, list[Order]()
         if variable.dims and main.dims:
             roles = dict(zip(main.dims, order, strict=True))
-            is_channel = {dim: CHANNEL * (role_of(dim) == CHANNEL) for dim in variable.dims}
-            options = [tuple(roles.get(dim) or is_channel[dim] for dim in variable.dims)]
+            stacked = {
+                d for d in variable.dims if self.axes.role(d) == CHANNEL or self.axes.layers(d)
+            }
+            options = [tuple(roles.get(dim) or CHANNEL * (dim in stacked) for dim in variable.dims)]
+            lengths = [self.axes.lengths.get(dim, 1) for dim in variable.dims]
         else:
             drops = itertools.product(*[((), (role,)) for role in (TRAJECTORY, TIME, CHANNEL, "")])
             options = [tuple(r for r in order if (r,) not in drop) for drop in drops]
         for own in options:
-            if len(own) == len(variable.shape) and {X, Y} <= set(own):
-                lengths = zip(own, variable.shape, strict=True)
-                if all(
-                    r == CHANNEL or n == (fields.size(main, order, r) if r else 1)
-                    for r, n in lengths
+            if not (variable.dims and main.dims):
+                lengths = [size(main, order, role) if role else 1 for role in own]
+            if len(own) == len(variable.shape) and set(SPACE) <= set(own):
+                sizes = zip(own, variable.shape, lengths, strict=True)
+                if self.layout.frames or all(
+                    r == CHANNEL or n == (m if r else 1) for r, n, m in sizes
                 ):
                     return own
         return None
-
-    def _texts(self, main: Variable, names: list[str]) -> list[str]:
-        """The strings of the nearest array with one of these names."""
-        pickled = self.store.format in (".npz", "MATLAB", "MATLAB 7.3")
-        for variable in self._nearest(main):
-            if variable.base in names and variable.dtype.kind in "SUT" + "O" * (not pickled):
-                stored = np.atleast_1d(self.store.read(variable.name))
-                if stored.ndim == 2:  # NetCDF-3 has only arrays of characters
-                    return [plain(b"".join(row)).strip() for row in stored.tolist()]
-                return [str(plain(text)) for text in stored.tolist()]
-        return []

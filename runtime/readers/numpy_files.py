@@ -18,10 +18,9 @@ PREFETCHED_BYTES = 2**20
 
 class NumpyStore(Store):
     def __init__(self, path: Path, zipped: bool) -> None:
-        self.path, self.format = path, ".npz" if zipped else ".npy"
-        self._variables: dict[str, Variable] = {}
+        super().__init__(".npz" if zipped else ".npy")
+        self.path = path
         self._places: dict[str, tuple[int, bool]] = {}  # the offset, and whether in Fortran order
-        self._inflated: dict[str, np.ndarray] = {}
         with path.open("rb") as file:
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             if zipped:
@@ -45,9 +44,8 @@ class NumpyStore(Store):
 
     def _add(self, name: str, file: IO[bytes], start: int | None, length: int) -> None:
         old = npy.read_magic(file) == (1, 0)
-        shape, fortran, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
-            file
-        )
+        read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
+        shape, fortran, dtype = read_header(file)
         variable = self._variables[name] = Variable(name, shape, dtype)
         if dtype.hasobject:
             return
@@ -56,19 +54,13 @@ class NumpyStore(Store):
         if start is not None:
             self._places[name] = start + file.tell(), fortran
 
-    def names(self, group: str = "") -> list[str]:
-        return list(self._variables)
-
-    def variable(self, name: str) -> Variable:
-        return self._variables[name]
-
     def read(self, name: str, index: Index = ()) -> np.ndarray:
         if name not in self._places:
-            if name not in self._inflated:
+            if name not in self._arrays:
                 with np.load(self.path, allow_pickle=False) as archive:
-                    self._inflated[name] = archive[name]
-                self.held_bytes += self._inflated[name].nbytes
-            return self._inflated[name][index]
+                    self._arrays[name] = archive[name]
+                self.held_bytes += self._arrays[name].nbytes
+            return self._arrays[name][index]
         variable, (offset, fortran) = self._variables[name], self._places[name]
         flat = np.frombuffer(self._map, variable.dtype, variable.size, offset)
         wanted = flat.reshape(variable.shape, order="F" if fortran else "C")[index]
@@ -86,21 +78,3 @@ class NumpyStore(Store):
             for row in range(len(wanted)):
                 start, skew = divmod(first + row * wanted.strides[0], mmap.PAGESIZE)
                 self._map.madvise(mmap.MADV_WILLNEED, start * mmap.PAGESIZE, skew + end - first)
-
-
-class ArrayStore(Store):
-    """An array that is already in memory."""
-
-    format = "array"
-
-    def __init__(self, array: np.ndarray) -> None:
-        self._array = array
-
-    def names(self, group: str = "") -> list[str]:
-        return [""]
-
-    def variable(self, name: str) -> Variable:
-        return Variable("", self._array.shape, self._array.dtype)
-
-    def read(self, name: str, index: Index = ()) -> np.ndarray:
-        return self._array[index]

@@ -1,13 +1,15 @@
-"""One file, or one group of a file, once it is understood."""
+"""What is asked of the reader, and one file, or one group of a file, once it is understood."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from runtime.meaning import Meaning
 from runtime.readers.coordinates import Coordinate
-from runtime.readers.fields import Channel
+from runtime.readers.fields import Channel, Field
+from runtime.readers.place import Grid
 from runtime.readers.roles import Order
+from runtime.readers.store import Variable
 from runtime.spec import Spec
 
 
@@ -17,6 +19,17 @@ class Request:
     axes: Order  # empty if they are to be inferred
     fields: tuple[str, ...]
     ignore_coordinates: bool = False
+    by_names: bool = False  # by usual names alone, as for work that release 0.3 left unfinished
+    origin: float | None = None  # the longitude at which a whole circle is to begin
+
+    @property
+    def meaning(self) -> Meaning:
+        return getattr(self.spec, "meaning", None) or Meaning()
+
+    @property
+    def keeps_axes(self) -> bool:
+        """A model with no `Meaning` learnt its axes by their usual names, or else as stored."""
+        return self.by_names or (bool(self.spec) and getattr(self.spec, "meaning", None) is None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,25 +37,21 @@ class Part:
     path: Path
     group: str
     layout: str  # the data set that it looks like, if any
-    shape: tuple[int, int, int, int, int]
-    channels: list[Channel]
-    names: tuple[str, ...] | None
+    main: Variable  # the array that its axes were worked out from
+    order: Order  # empty if the file itself names x and y
+    lengths: tuple[int, int]  # along trajectory and time
+    fields: list[Field]
     dimensions: Mapping[str, str]  # by role
-    coordinates: Mapping[str, Coordinate]  # by role; time's values are (1 or trajectory, time)
-    time_name: str = ""  # of the array that time's values came from
-    periodic: tuple[bool, bool] | None = None
-    left_out: tuple[str, ...] = ()  # arrays on some grid that are not read
-    inferred: str = ""  # how its axes were taken, if the user may have meant another order
+    time: Coordinate | None  # (1 or trajectory, time)
+    grid: Grid
+    left_out: Mapping[str, str]  # why each array is neither a field nor a coordinate
+    gridded: frozenset[str]  # the arrays that could have been fields
+    periodic: tuple[bool, ...] | None = None
+    notes: tuple[str, ...] = ()
     predicted: bool = False  # whether it is an output of ours
+    from_start: bool = False  # whether its time is a lead time, so that it carries on no other
+    channels: tuple[Channel, ...] = ()  # those chosen among its fields
 
     @property
     def title(self) -> str:
         return f"{self.path}:{self.group}" if self.group else str(self.path)
-
-    def in_order_of(self, first: "Part") -> "Part":
-        """The files of a folder may list the same fields in different orders."""
-        ours, theirs = ([name.casefold() for name in p.names or ()] for p in (self, first))
-        if self.names == first.names or not ours or sorted(set(ours)) != sorted(theirs):
-            return self
-        channels = [self.channels[ours.index(name)] for name in theirs]
-        return dataclasses.replace(self, channels=channels, names=first.names)

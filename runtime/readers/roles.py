@@ -7,7 +7,9 @@ from typing import Any
 from runtime.errors import InputError
 
 ROLES = TRAJECTORY, TIME, CHANNEL, X, Y = "trajectory", "time", "channel", "x", "y"
-VERTICAL = "vertical"
+VERTICAL, LEAD = "vertical", "lead time"
+SPACE = X, Y
+LONGITUDE, LATITUDE = EARTH = "longitude", "latitude"
 Order = tuple[str, ...]  # a role for each stored axis; "" for one of length 1 that has none
 
 LETTERS = dict(zip("ntcxy", ROLES, strict=True))
@@ -23,14 +25,60 @@ NAMES = {
 BY_NAME = {name: role for role, names in NAMES.items() for name in names.split()}
 BY_CF_AXIS = {"T": TIME, "X": X, "Y": Y, "Z": VERTICAL}
 BY_UNITS = {"degrees_east": X, "degrees_north": Y, "hpa": VERTICAL, "millibars": VERTICAL}
+BY_PATTERN = {
+    TRAJECTORY: r"member_id|ens|ensemble_member|start",
+    TIME: r"sim_time|ocean_time|xtime",
+    LEAD: r"lead(_?time)?|forecast_(period|hour)|prediction_timedelta",
+    X: r"nlon|xi_\w+|lon_\w+|west_east_stag",
+    Y: r"nlat|eta_\w+|lat_\w+|south_north_stag",
+    VERTICAL: r"bottom_top_stag|soil_layers_stag|s_rho|s_w|isobaric\w*|depth\w|pressure",
+}
+EARTH_NAMES = {
+    LONGITUDE: r"(nav_|x)?lon(g|gitude)?(_rho|_psi|_[uvtm])?",
+    LATITUDE: r"(nav_|x)?lat(itude)?(_rho|_psi|_[uvtm])?",
+}
+BY_CF_KIND = {LONGITUDE: X, LATITUDE: Y, "vertical": VERTICAL, **BY_CF_AXIS}
+CF_KEYS = ("axis", "standard_name", "units", "positive", "_CoordinateAxisType", "cartesian_axis")
 
 
 def spell(letters: str) -> Order:
     return tuple(LETTERS[letter] for letter in letters)
 
 
+def cf_kinds(attrs: Mapping[str, Any]) -> list[str]:
+    """What cf-xarray makes of a coordinate's attributes: "longitude", "X", "vertical", ..."""
+    if not (said := {key: str(attrs[key]) for key in CF_KEYS if key in attrs}):
+        return []
+    from cf_xarray.criteria import coordinate_criteria as criteria
+
+    return [k for k in BY_CF_KIND if any(v in criteria[k].get(a, ()) for a, v in said.items())]
+
+
+def stated_role(attrs: Mapping[str, Any]) -> str:
+    """What a coordinate's attributes say that it is; "" if nothing."""
+    if attrs.get("standard_name") == "forecast_period":
+        return LEAD
+    kinds = cf_kinds(attrs)
+    return BY_CF_AXIS.get(str(attrs.get("axis")).upper()) or (BY_CF_KIND[kinds[0]] if kinds else "")
+
+
 def role_of(name: str, attrs: Mapping[str, Any] | None = None) -> str:
-    """What a dimension is, by its coordinate's CF attributes or its name; "" if neither says."""
+    """What a dimension or coordinate is, by its attributes or else its name; "" if neither says."""
+    named = (role for role, pattern in BY_PATTERN.items() if re.fullmatch(pattern, name.casefold()))
+    return stated_role(attrs or {}) or usual_role(name, attrs) or next(named, "")
+
+
+def on_earth(name: str, attrs: Mapping[str, Any]) -> str:
+    """Whether a coordinate is "longitude" or "latitude", and not that of a rotated pole."""
+    if str(attrs.get("standard_name")).startswith(("grid_", "projection_")):
+        return ""
+    named = [kind for kind, form in EARTH_NAMES.items() if re.fullmatch(form, name.casefold())]
+    in_degrees = str(attrs.get("units", "deg")).lower().startswith("deg")
+    return next((kind for kind in [*cf_kinds(attrs), *named * in_degrees] if kind in EARTH), "")
+
+
+def usual_role(name: str, attrs: Mapping[str, Any] | None = None) -> str:
+    """By the usual names and attributes. Models with no `Meaning` learnt their axes by this."""
     attrs = attrs or {}
     units = str(attrs.get("units", "")).lower()
     return (

@@ -9,26 +9,18 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from runtime.errors import InputError
-from runtime.readers.coordinates import Coordinate, Step
-from runtime.readers.fields import engine_names
+from runtime.meaning import Meaning
+from runtime.readers import matching, place, sources
+from runtime.readers.calendars import Months
+from runtime.readers.coordinates import Coordinate, Step, load
+from runtime.readers.data_set import DataSet
+from runtime.readers.fields import engine_names, names_of
 from runtime.readers.part import Request
-from runtime.readers.roles import TIME, X, Y
-from runtime.readers.sampling import Sampling, mismatches
-from runtime.readers.series import Series
+from runtime.readers.roles import SPACE, TIME
 from runtime.spec import Spec
 
 ALL = slice(None)
-DESCRIBED = (
-    "shape",
-    "channels",
-    "units",
-    "dimensions",
-    "time_step",
-    "time_units",
-    "spacing",
-    "periodic",
-    "notes",
-)
+DESCRIBED = "shape channels units levels dimensions time_step time_units spacing periodic left_out"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,36 +31,52 @@ class Trajectories:
     it is not. The files close when the last view of them goes.
     """
 
-    _series: Series
-    _request: Request
-    _sampling: Sampling
+    _source: sources.Source
+    _data: DataSet
     _rows: range
     _frames: range
     paths: tuple[Path, ...]  # every file that is read, linked ones included
-    notes: tuple[str, ...] = ()  # choices made in reading that the user may not expect
 
     ndim: ClassVar[int] = 5
     dtype: ClassVar[np.dtype] = np.dtype(np.float32)
 
+    @classmethod
+    def open(cls, source: sources.Source, request: Request) -> Self:
+        data, paths = sources.open_data(source, request)
+        return cls(source, data, range(data.shape[0]), range(data.shape[1]), paths)
+
     @property
     def shape(self) -> tuple[int, ...]:
-        return len(self._rows), len(self._frames), *self._series.shape[2:]
+        return len(self._rows), len(self._frames), *self._data.shape[2:]
 
     @property
     def channels(self) -> tuple[str, ...] | None:
         """The file's names, in the order read."""
-        return self._series.first.names
+        return names_of(self._data.channels)
 
     @property
     def units(self) -> tuple[str, ...]:
-        """For each channel; "" where the file does not say."""
-        return tuple(channel.units for channel in self._series.first.channels)
+        """Of each channel as it is read; "" where neither the file nor the engine says."""
+        return tuple(self._data.matched.units)
 
     @property
-    def dimensions(self) -> tuple[str, str, str]:
+    def levels(self) -> tuple[str, ...]:
+        """Of each channel, such as "850 hPa"; "" where neither says."""
+        pairs = zip(self._data.channels, self._data.matched.levels, strict=True)
+        return tuple(channel.level or level for channel, level in pairs)
+
+    @property
+    def dimensions(self) -> tuple[str, ...]:
         """The file's names for time, x and y; or else those three words."""
-        names = self._series.first.dimensions
-        return names.get(TIME, TIME), names.get(X, X), names.get(Y, Y)
+        return tuple(self._data.first.dimensions.get(role, role) for role in (TIME, *SPACE))
+
+    @property
+    def times(self) -> Coordinate | None:
+        """(trajectory, time), as the file counts it."""
+        if not (time := self._data.time):
+            return None
+        whole = np.broadcast_to(time.values, self._data.shape[:2])
+        return time.holding(whole[_slice(self._rows), _slice(self._frames)])
 
     @property
     def coordinates(self) -> dict[str, Coordinate]:
@@ -76,97 +84,171 @@ class Trajectories:
 
         If the trajectories start at different times, time counts from their first frames.
         """
-        found = dict(self._series.coordinates)
-        if time := found.get(TIME):
+        found = dict(self._data.first.grid.axes)
+        if time := self._data.time:
             if (time.values != time.values[0]).any():
                 attrs = {"long_name": "time since the first frame"}
                 attrs |= {"units": time.units} if time.units else {}
                 time = Coordinate(time.values - time.values[:, :1], attrs)
-            found[TIME] = time[0][np.asarray(self._frames, int)]
+            found[TIME] = time[0][_slice(self._frames)]
+        return found
+
+    def grid_coordinates(self) -> dict[str, Coordinate]:
+        """By name, the grid's other coordinates at the last frame, and its map.
+
+        Each is (x, y), of length 1 along an axis that it does not vary on.
+        """
+        last = range(self._frames[-1], self._frames[-1] + 1)
+        part, _, (_, frames) = next(self._data.series[0].crossed(range(1), last))
+        store, grid, found = self._data.opener(part.path), part.grid, {}
+        for other in grid.others:
+            if "grid_mapping_name" in other.attrs or not other.dims:
+                attrs = load(store, dataclasses.replace(other, values=np.zeros(()))).attrs
+                found[other.base] = Coordinate(np.zeros((), np.int32), attrs)
+            else:
+                mesh = place.mesh(
+                    store, other, grid.dims, {part.dimensions.get(TIME, ""): frames[0]}
+                )
+                found[other.base] = mesh.holding(grid.turn(mesh.values))
         return found
 
     @property
+    def _step(self) -> Step | None:
+        return self._data.step and self._data.step * self._frames.step
+
+    @property
     def time_step(self) -> float | None:
-        """In `time_units`; None if the file has no times, or uneven ones."""
-        step = self._sampling.steps.get(TIME)
-        return step.size * self._frames.step if step else None
+        """In `time_units`, and of months their mean; None if there are no times, or uneven ones."""
+        return self._step.size if self._step else None
 
     @property
     def time_units(self) -> str:
-        time = self._series.coordinates.get(TIME)
-        return time.units if time else ""
+        return self._data.time.units if self._data.time else ""
+
+    @property
+    def months(self) -> Months | None:
+        """How the dates go on, if they are whole calendar months apart."""
+        months = self._data.months
+        return months and dataclasses.replace(months, count=months.count * self._frames.step)
 
     @property
     def spacing(self) -> tuple[float, ...]:
         """Along x and y; empty unless both are known and even."""
-        steps = self._sampling.steps
-        return (steps[X].size, steps[Y].size) if X in steps and Y in steps else ()
+        steps = self._data.spacing
+        return tuple(steps[role].size for role in SPACE) if len(steps) == len(SPACE) else ()
 
     @property
-    def periodic(self) -> tuple[bool, bool] | None:
+    def periodic(self) -> tuple[bool, ...] | None:
         """Along x and y; None where the file does not say."""
-        return self._series.first.periodic
+        return self._data.first.periodic
+
+    @property
+    def meaning(self) -> Meaning | None:
+        """What a model that learns this data remembers of it."""
+        if self._data.request.by_names:
+            return None
+        grid, scattered = self._data.first.grid, "elsewhere" in str(self._data.problems)
+        units, levels = (texts * any(texts) for texts in (self.units, self.levels))
+        where = () if grid.moves or scattered else grid.place
+        return Meaning(units, levels, self._step.months if self._step else 0, where)
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        """Each array or file that is not read, and why."""
+        return dict(self._data.left_out)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Choices made in reading that the user may not expect."""
+        notes, request = self._data.notes(), self._data.request
+        for name, reason in self.left_out.items():
+            # With fields named, the rest go without saying. `runtime.info` lists them all.
+            unnamed = not (request.spec or request.fields) and name in self._data.first.gridded
+            if unnamed or reason == sources.OUR_OUTPUT or reason == "it has no time axis":
+                notes.append(f"{name} is not read: {reason}.")
+        return tuple(notes)
 
     @property
     def problems(self) -> tuple[str, ...]:
         """What `ignore_coordinates` has let pass."""
-        return tuple(self._sampling.problems)
+        data = self._data
+        return (*data.problems, *matching.model_problems(data.first, self._step, data.request.spec))
 
-    def check_against(self, spec: Spec) -> None:
-        """Data that was read with no `spec`, or with another, has not been matched to this one."""
-        if spec == self._request.spec:
-            return
-        ours, theirs = (
-            [n.casefold() for n in s] for s in (self.channels or (), engine_names(spec))
-        )
-        chosen = self._request.fields and sorted(ours) != sorted(theirs)
-        if len(ours) > 1 and theirs and ours != theirs and not chosen:
-            raise InputError(
-                f"the data has the fields {', '.join(self.channels or ())}, and this engine takes "
-                f"{', '.join(spec.channels)}; pass engine.spec to read, which matches them"
+    def first_gaps(self) -> list[str]:
+        """What is wrong with the first frame, so that the user hears of land with all the rest."""
+        try:
+            self[0, 0]
+        except InputError as error:
+            return [str(error)]
+        return []
+
+    def reopened(self, **changes: Any) -> Self:
+        """All of the same source, with another request."""
+        request = dataclasses.replace(self._data.request, origin=None, **changes)
+        return self.open(self._source, request)
+
+    def matched_to(self, spec: Spec) -> Self:
+        """Data that was read with no `spec`, or with another, as this engine must get it."""
+        data, request = self, self._data.request
+        if spec != request.spec:
+            ours, theirs = (
+                [n.casefold() for n in s] for s in (self.channels or (), engine_names(spec))
             )
-        steps = dict(self._sampling.steps)
-        if step := steps.get(TIME):
-            stride = self._frames.step
-            steps[TIME] = Step(step.size * stride, step.slack * abs(stride), step.units)
-        if not self._request.ignore_coordinates and (problems := mismatches(steps, spec)):
+            chosen = request.fields and sorted(ours) != sorted(theirs)
+            if len(ours) > 1 and theirs and ours != theirs and not chosen:
+                raise InputError(
+                    f"the data has the fields {', '.join(self.channels or ())}, and this engine "
+                    f"takes {', '.join(spec.channels)}; pass engine.spec to read, to match them"
+                )
+            first = self._data.first
+            if first.main.dims or first.grid.place or any(self.units):
+                again = self.reopened(spec=spec)
+                if again._data.shape != self._data.shape:
+                    raise InputError(
+                        "this engine reads the data otherwise; pass engine.spec to read"
+                    )
+                data = dataclasses.replace(again, _rows=self._rows, _frames=self._frames)
+        problems = [
+            *data._data.problems,
+            *matching.model_problems(data._data.first, data._step, spec),
+        ]
+        if problems and not request.ignore_coordinates:
             raise InputError(
                 f"{'; '.join(problems)}. Resample the data, or read it with ignore_coordinates=True"
             )
+        return data
+
+    check_against = matched_to
 
     def describe(self) -> dict[str, Any]:
         """How the data is read, in plain values. It reads one frame, to look for gaps."""
-        series, first = self._series, self._series.first
-        arrays = {channel.field.variable.name: channel.field for channel in first.channels}
+        data, first = self._data, self._data.first
+        arrays = {channel.field.variable: channel.field.order for channel in data.channels}
         return {
-            "format": series.opener(first.path).format,
+            "format": data.opener(first.path).format,
             "layout": first.layout or None,
             "files": len(self.paths),
             "arrays": [
-                {
-                    "name": name,
-                    "shape": field.variable.shape,
-                    "dtype": field.variable.dtype.name,
-                    "axes": field.order,
-                }
-                for name, field in arrays.items()
+                {"name": array.name, "shape": array.shape, "dtype": array.dtype.name, "axes": order}
+                for array, order in arrays.items()
             ],
-            "left_out": first.left_out,
-            **{name: getattr(self, name) for name in DESCRIBED},
-            "calendar": getattr(series.coordinates.get(TIME), "attrs", {}).get("calendar"),
-            "problems": [*self.problems, *series.first_gaps()],
+            **{name: getattr(self, name) for name in DESCRIBED.split()},
+            "months": self._step.months if self._step else 0,
+            "calendar": data.time.attrs.get("calendar") if data.time else None,
+            "place": first.grid.place,
+            "notes": data.notes(),
+            "problems": [*self.problems, *self.first_gaps()],
         }
 
     def close(self) -> None:
         """Unlock the files now, so that they can be written. A later read opens them again."""
-        if self.paths:
-            self._series.opener.close()
+        self._data.opener.close()
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __repr__(self) -> str:
-        return f"<Trajectories {self.shape} from {self._series.first.path}>"
+        return f"<Trajectories {self.shape} from {self._data.first.path}>"
 
     def view(self, trajectories: slice = ALL, time: slice = ALL) -> Self:
         return dataclasses.replace(self, _rows=self._rows[trajectories], _frames=self._frames[time])
@@ -184,7 +266,11 @@ class Trajectories:
                 at = span[operator.index(item)]
                 spans.append(range(at, at + 1))
                 after.append(0)
-        return np.asarray(self._series.read(*spans)[(*after, *index[2:])], order="C")
+        return np.asarray(self._data.read(*spans)[(*after, *index[2:])], order="C")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
+
+
+def _slice(span: range) -> slice:
+    return slice(span.start, span.stop if span.stop >= 0 else None, span.step) if span else slice(0)

@@ -7,53 +7,102 @@ import numpy as np
 
 from runtime.errors import InputError
 from runtime.readers.store import listed
+from runtime.readers.units import SAME
 
-NETCDF_UNWRITTEN = 9.969209968386869e36  # what a float that was never written reads as
-PACKING = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned")
+Attrs = Mapping[str, Any]
+SCALING = ("scale_factor", "add_offset")
+UNWRITTEN = "_Unwritten"  # our attribute for NetCDF's default fill value, where that applies
+FILLS = ("_FillValue", "missing_value", UNWRITTEN)
+RANGES = ("valid_range", "valid_min", "valid_max")
+PACKING = (*SCALING, *FILLS, *RANGES, "_Unsigned")
+FLOAT_UNWRITTEN = 9.969209968386869e36  # which is no value in any format
 
 
-def is_fill(stored: np.ndarray, attrs: Mapping[str, Any]) -> np.ndarray:
-    fills = [v for key in PACKING[:2] for v in listed(attrs.get(key, [])) if not isinstance(v, str)]
-    if stored.dtype.kind == "f":
-        with np.errstate(over="ignore"):  # the attribute may be wider than the data
-            fills = list(np.array([*fills, NETCDF_UNWRITTEN], stored.dtype))
-        fills = [value for value in fills if np.isfinite(value)]
+def unwritten(dtype: np.dtype, attrs: Attrs) -> dict[str, int]:
+    """What an integer of a NetCDF file holds if it was never written, as an attribute."""
+    if dtype.kind not in "iu" or "_FillValue" in attrs:
+        return {}
+    limits, wide = np.iinfo(dtype), dtype.itemsize == 8
+    return {UNWRITTEN: limits.min + 1 + wide if dtype.kind == "i" else limits.max - wide}
+
+
+def _numbers(attrs: Attrs, key: str, dtype: np.dtype, exact: bool = True) -> np.ndarray:
+    """An attribute in the data's type. As in netCDF4, it is void if that would change it."""
+    given = np.array([v for v in listed(attrs.get(key, [])) if isinstance(v, int | float)])
+    with np.errstate(over="ignore", invalid="ignore"):
+        cast = given.astype(dtype)
+    return cast if not exact or (cast == given).all() else cast[:0]
+
+
+def unsigned(stored: np.ndarray, attrs: Attrs) -> np.ndarray:
+    flagged = stored.dtype.kind == "i" and str(attrs.get("_Unsigned")).lower() == "true"
+    return stored.view(stored.dtype.str.replace("i", "u")) if flagged else stored
+
+
+def is_fill(stored: np.ndarray, attrs: Attrs) -> np.ndarray:
+    real = stored.dtype.kind == "f"
+    fills = [FLOAT_UNWRITTEN] * (real and stored.dtype.itemsize > 2)
+    keys = FILLS if unsigned(stored, attrs) is stored else FILLS[:2]
+    for key in filter(attrs.__contains__, keys):
+        fills += list(_numbers(attrs, key, stored.dtype, exact=not real))
     found = np.zeros_like(stored, bool)
-    for value in fills:
+    for value in filter(np.isfinite, fills):
         found |= stored == value
     return found
 
 
-def unpack(stored: np.ndarray, attrs: Mapping[str, Any]) -> np.ndarray:
-    """Undo the CF conventions' packing."""
-    if stored.dtype.kind == "i" and str(attrs.get("_Unsigned")).lower() == "true":
-        stored = stored.view(stored.dtype.str.replace("i", "u"))
-    if "scale_factor" in attrs or "add_offset" in attrs:
-        return stored * np.float64(attrs.get("scale_factor", 1)) + attrs.get("add_offset", 0)
-    return stored
+def is_invalid(stored: np.ndarray, attrs: Attrs) -> np.ndarray | bool:
+    """Outside the valid range, which xarray does not apply."""
+    if not any(key in attrs for key in RANGES):
+        return False
+    both, low, high = (unsigned(_numbers(attrs, key, stored.dtype), attrs) for key in RANGES)
+    low, high = (both[:1], both[1:]) if len(both) == 2 else (low, high)
+    stored = unsigned(stored, attrs)
+    return (len(low) == 1 and stored < low[0]) | (len(high) == 1 and stored > high[0])
 
 
-def decode(stored: np.ndarray, attrs: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
-    """The values in float32, and where they cannot be used."""
+def unpack(stored: np.ndarray, attrs: Attrs) -> np.ndarray:
+    """Undo the CF conventions' packing, in float64."""
+    stored = unsigned(stored, attrs)
+    if not (scaling := {key: np.float64(attrs[key]) for key in SCALING if key in attrs}):
+        return stored
+    import xarray
+
+    packed = xarray.Dataset({"values": (tuple(map(str, range(stored.ndim))), stored, scaling)})
+    return xarray.decode_cf(packed, decode_times=False).variables["values"].values
+
+
+def decode(
+    stored: np.ndarray, attrs: Attrs, conversion: tuple[Any, Any] = SAME
+) -> tuple[np.ndarray, np.ndarray]:
+    """The values in float32 and in other units, and where they cannot be used."""
     with np.errstate(over="ignore", invalid="ignore"):
-        values = unpack(stored, attrs).astype(np.float32, copy=False)
-    return values, ~np.isfinite(values) | is_fill(stored, attrs)
+        values = unpack(stored, attrs)
+        if conversion is not SAME:
+            values = values * conversion[0] + conversion[1]
+        values = values.astype(np.float32, copy=False)
+    bad = ~np.isfinite(values)
+    bad |= is_fill(stored, attrs)
+    if (invalid := is_invalid(stored, attrs)) is not False:
+        bad |= invalid
+    return values, bad
 
 
-def describe_gaps(stored: np.ndarray, attrs: Mapping[str, Any]) -> str:
-    """Why one (x, y) field, which has such values, cannot be used."""
-    bad = decode(stored, attrs)[1]
-    x, y = np.unravel_index(bad.argmax(), bad.shape)
-    value = stored[x, y]
-    where = f"in {bad.sum()} of its {bad.size} cells, first at x={x}, y={y}"
-    if is_fill(stored, attrs)[x, y] or (np.isnan(value) and "_FillValue" in attrs):
-        return (
-            f"holds the fill value {value:g} {where}, as for land or missing data. The model "
-            "needs a value in every cell: crop to a full region, or fill the gaps"
-        )
+def describe_gaps(stored: np.ndarray, bad: np.ndarray, attrs: Attrs) -> str:
+    """Why one field of one frame cannot be used."""
+    cell = np.unravel_index(bad.argmax(), bad.shape)
+    value, place = np.asarray(stored[cell]), ", ".join(map("{}={}".format, "xyz", cell))
+    where = f"in {bad.sum()} of its {bad.size} cells, first at {place}"
+    need = "The model needs a value in every cell"
+    remedy = f"{need}: crop to a full region, or fill the gaps"
+    if is_fill(value, attrs) or (np.isnan(value) and attrs.keys() & FILLS[:2]):
+        return f"holds the fill value {value:g} {where}, as for land or missing data. {remedy}"
+    if is_invalid(value, attrs):
+        limits = " and ".join(f"{key} {attrs[key]}" for key in RANGES if key in attrs)
+        return f"is missing {where}: it holds {value:g}, which its {limits} rules out. {remedy}"
     if np.isfinite(value):
         return f"is not finite in float32: {value:g} overflows it, {where}. Rescale the field"
-    return f"is not finite: it holds {value} {where}. The model needs a value in every cell"
+    return f"is not finite: it holds {value} {where}. {need}"
 
 
 def finite_float32(
@@ -64,9 +113,9 @@ def finite_float32(
         converted = np.ascontiguousarray(frames, np.float32)
     finite = np.isfinite(converted)
     if not finite.all():
-        row, time, channel = map(int, np.unravel_index(finite.argmin(), finite.shape)[:3])
+        at = row, time, channel = np.unravel_index(finite.argmin(), finite.shape)[:3]
         raise InputError(
             f"in the input, trajectory {first_trajectory + row}, frame {first_frame + time}, "
-            f"channel {channel} {describe_gaps(frames[row, time, channel], {})}"
+            f"channel {channel} {describe_gaps(frames[at], ~finite[at], {})}"
         )
     return converted

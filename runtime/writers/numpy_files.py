@@ -1,21 +1,18 @@
 """.npy and .npz files, whose arrays are filled in any order."""
 
-import functools
 import io
 import os
 import zipfile
-import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from numpy.lib import format as npy
 
 from runtime.writers.contents import Array, Contents
 from runtime.writers.labels import Labels
 
-# Polynomials over GF(2) as CRC-32 holds them, with x⁰ in the highest bit.
-MODULUS, ONE, X8 = 0xEDB88320, 1 << 31, 1 << 23
+BLOCK_BYTES = 2**20
 
 
 class Npy:
@@ -31,36 +28,49 @@ class Npy:
 
 
 class Npz:
-    """An uncompressed zip archive. Its checksums come from the rows', so nothing is read back."""
+    """An uncompressed zip archive, which `zipfile` writes around the arrays where they lie."""
 
-    needs_checksums = True
+    needs_checksums = False
 
     def create(self, path: Path, contents: Contents, labels: Labels) -> Mapping[str, int]:
         offsets, end = {}, 0
         for name, array in contents.arrays.items():
-            offsets[name] = end + len(_entry(name, array, 0).FileHeader(True) + _header(array))
+            offsets[name] = end + len(_entry(name).FileHeader(zip64=True) + _header(array))
             end = offsets[name] + array.nbytes
         os.truncate(path, end)
         return offsets
 
     def seal(
-        self,
-        file: BinaryIO,
-        contents: Contents,
-        offsets: Mapping[str, int],
-        checksums: Callable[[str], Iterable[int]],
+        self, file: BinaryIO, contents: Contents, offsets: Mapping[str, int], checksums: object
     ) -> None:
-        entries = []
-        for name, array in contents.arrays.items():
-            crc = joined_crc(zlib.crc32(_header(array)), checksums(name), array.place(1, 0))
-            entries.append(entry := _entry(name, array, crc))
-            headers = entry.FileHeader(True) + _header(array)
-            entry.header_offset = file.seek(offsets[name] - len(headers))
-            file.write(headers)
-            file.seek(array.nbytes, os.SEEK_CUR)
-        with zipfile.ZipFile(file, "w") as archive:  # which adds the directory alone
-            archive.filelist += entries
+        target: Any = _Around(file)
+        with zipfile.ZipFile(target, "w") as archive:
+            for name, array in contents.arrays.items():
+                with archive.open(_entry(name), "w", force_zip64=True) as member:
+                    member.write(_header(array))
+                    assert file.tell() == offsets[name]
+                    for done in range(0, array.nbytes, BLOCK_BYTES):
+                        member.write(target.next_block(min(BLOCK_BYTES, array.nbytes - done)))
         file.truncate()
+
+
+class _Around:
+    """A file that does not write again the block that has just been read from it."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._block = file, b""
+        self.seek, self.tell, self.flush = file.seek, file.tell, file.flush
+
+    def next_block(self, length: int) -> bytes:
+        self._block = self._file.read(length)
+        self._file.seek(-len(self._block), os.SEEK_CUR)
+        return self._block
+
+    def write(self, data: bytes) -> int:
+        if data is not self._block:
+            return self._file.write(data)
+        self._file.seek(len(data), os.SEEK_CUR)
+        return len(data)
 
 
 def _header(array: Array) -> bytes:
@@ -70,24 +80,7 @@ def _header(array: Array) -> bytes:
     return buffer.getvalue()
 
 
-def _entry(name: str, array: Array, crc: int) -> zipfile.ZipInfo:
+def _entry(name: str) -> zipfile.ZipInfo:
     entry = zipfile.ZipInfo(f"{name}.npy")
-    entry.file_size = entry.compress_size = len(_header(array)) + array.nbytes
-    entry.CRC, entry.external_attr = crc, 0o644 << 16
+    entry.CRC, entry.external_attr = 0, 0o644 << 16
     return entry
-
-
-def joined_crc(head: int, parts: Iterable[int], length: int) -> int:
-    """The CRC-32 of some bytes and then parts of `length` bytes each, from the CRC-32s alone."""
-    shift = ONE  # becomes x^(8·length)
-    for bit in f"{length:b}":
-        shift = _product(_product(shift, shift), X8 if bit == "1" else ONE)
-    return functools.reduce(lambda crc, part: _product(crc, shift) ^ part, parts, head)
-
-
-def _product(a: int, b: int) -> int:
-    product = 0
-    for power in range(32):
-        product ^= b if a & (ONE >> power) else 0
-        b = (b >> 1) ^ (MODULUS if b & 1 else 0)
-    return product

@@ -1,0 +1,117 @@
+"""Whether data means what the model's did, or what a folder's first file does."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from runtime.errors import InputError
+from runtime.meaning import Landmarks, Meaning
+from runtime.readers import coordinates, place, units
+from runtime.readers.coordinates import Step
+from runtime.readers.part import Part
+from runtime.readers.place import Grid
+from runtime.readers.roles import SPACE
+from runtime.readers.series import Conversions, title_of
+from runtime.spec import Spec
+
+DIFFERENCE = re.compile("anomal|difference|perturbation|increment", re.IGNORECASE)
+
+
+class Channels:
+    """Each slot's units and level: the model's, or else those of the first file that has them."""
+
+    def __init__(self, parts: Sequence[Part], count: int, meaning: Meaning) -> None:
+        self.units, self.levels = (list(s or [""] * count) for s in (meaning.units, meaning.levels))
+        self.conversions: Conversions = {}
+        self.notes: dict[str, None] = {}
+        self.problems: list[str] = []
+        whose = {key: ["the model's"] * count for key in ("units", "level")}
+        for part in parts:
+            for channel in part.channels:
+                slot = channel.slot
+                for key, wanted in (("units", self.units), ("level", self.levels)):
+                    if not wanted[slot]:
+                        wanted[slot], whose[key][slot] = (
+                            getattr(channel, key),
+                            f"that of {part.title}",
+                        )
+                ours, theirs = channel.units, self.units[slot]
+                if not _same_level(channel.level, self.levels[slot]):
+                    self.problems.append(
+                        f"{title_of(part, channel)} of {part.title} is at the level "
+                        f"{channel.level}, and {whose['level'][slot]} is at {self.levels[slot]}"
+                    )
+                if (found := units.conversion(ours, theirs)) is None:
+                    raise InputError(
+                        f"{part.title}: {title_of(part, channel)} is in {ours}, and "
+                        f"{whose['units'][slot]} is in {theirs}. No exact conversion is known; "
+                        "convert the field, or correct its units attribute"
+                    )
+                attrs = channel.field.variable.attrs
+                said = (attrs.get(key) for key in ("units_metadata", "standard_name", "long_name"))
+                if found[1] and DIFFERENCE.search(str([*said])):  # 1 K warmer is 1 °C warmer
+                    found = found[0], 0.0
+                if found != units.SAME:
+                    self.conversions[channel.field, channel.component] = found
+                    name = channel.field.variable.base
+                    self.notes[
+                        f"{name} is converted from {ours} to {theirs}, which outputs are in."
+                    ] = None
+
+
+def _same_level(ours: str, theirs: str) -> bool:
+    (a, _, a_units), (b, _, b_units) = ours.partition(" "), theirs.partition(" ")
+    if not (a and b) or ours == theirs:
+        return True
+    return a == b and units.conversion(a_units, b_units) == units.SAME
+
+
+def spacing(grid: Grid) -> tuple[dict[str, Step], dict[str, str]]:
+    """By role, the even steps of a grid, and what is uneven."""
+    names = dict(zip(SPACE, grid.dims, strict=True))
+    found = {r: coordinates.step_of(axis, names[r] or r) for r, axis in grid.axes.items()}
+    steps = {role: step for role, step in found.items() if isinstance(step, Step)}
+    return steps, {role: text for role, text in found.items() if isinstance(text, str)}
+
+
+def grid_problems(
+    part: Part, steps: Mapping[str, Step], where: Sequence[Landmarks], whose: str, within: str = ""
+) -> list[str]:
+    """How a part's grid differs from one with these steps and in this place."""
+    grid, (ours, uneven) = part.grid, spacing(part.grid)
+    found = {name: text for name, text in place.elsewhere(grid, where, whose).items()}
+    if found and grid.on_earth:
+        return [f"the grid{within} lies elsewhere: its {' and its '.join(found.values())}"]
+    if grid.moves and any(marks.name not in SPACE for marks in where) and not within:
+        return [f"the grid moves from frame to frame, and {whose} stays in one place"]
+    found = {role: f"the grid's {text}{within}" for role, text in found.items()}
+    for role in ours.keys() & steps.keys():
+        found.pop(role, None)
+        if ours[role].differs(steps[role]):
+            found[role] = (
+                f"the spacing along {role}{within} is {ours[role]}, and {whose} is {steps[role]}"
+            )
+    # Latitudes and spectral grids are stretched by design, as is one that the model has learnt.
+    for role, text in uneven.items():
+        known = grid.on_earth or part.layout == "Dedalus" or role in (marks.name for marks in where)
+        if role in steps or not known or not (coordinates.differences(grid.axes[role]) > 0).all():
+            found[role] = text + within
+    return [found[role] for role in sorted(found)]
+
+
+def model_problems(part: Part, time: Step | None, spec: Spec | None) -> list[str]:
+    meaning = getattr(spec, "meaning", None) or Meaning()
+    stated = {marks.name.removeprefix(place.MAP): marks.units for marks in meaning.place}
+    pairs = zip(SPACE, spec.spacing if spec else (), strict=False)
+    steps = {role: Step(size, 0, stated.get(role, "")) for role, size in pairs}
+    found = grid_problems(part, steps, meaning.place, "the model's")
+    if time and (learnt := learnt_step(spec)) and time.differs(learnt):
+        found.insert(0, f"the time step is {time}, and the model's is {learnt}")
+    return found
+
+
+def learnt_step(spec: Spec | None) -> Step | None:
+    if not (spec and spec.time_step):
+        return None
+    return Step(
+        spec.time_step, 0, spec.time_units, (getattr(spec, "meaning", None) or Meaning()).months
+    )

@@ -1,0 +1,68 @@
+"""Opens a file, a folder or an object in memory as a data set."""
+
+import dataclasses
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from runtime.errors import InputError
+from runtime.readers import formats, layouts, place
+from runtime.readers.data_set import DataSet
+from runtime.readers.part import Part, Request
+from runtime.readers.store import Store, blame
+
+IN_MEMORY = Path("the input")
+OUR_OUTPUT = "it is an earlier output of this program"
+
+Source = Path | Store
+
+
+def is_xarray(data: Any) -> bool:
+    """Without importing xarray: whoever has one of its objects has done so."""
+    xarray = sys.modules.get("xarray")
+    return bool(xarray and isinstance(data, xarray.Dataset | xarray.DataArray | xarray.DataTree))
+
+
+def source_of(data: Any) -> Source:
+    if is_xarray(data):
+        from runtime.readers import xarray_files
+
+        return xarray_files.wrap(data)
+    if not isinstance(data, str | os.PathLike):
+        raise InputError(f"read takes a path or an xarray object, not a {type(data).__name__}")
+    return Path(data)
+
+
+def open_data(source: Source, request: Request) -> tuple[DataSet, tuple[Path, ...]]:
+    """The data set, and every file that it reads."""
+    opener = formats.OpenFiles({} if isinstance(source, Path) else {IN_MEMORY: source})
+    try:
+        files, others = (
+            formats.list_files(source) if isinstance(source, Path) else ([IN_MEMORY], [])
+        )
+        left_out = {entry.name: formats.why_unread(entry) for entry in others}
+        if len(files) > 1 and not request.by_names:
+            with blame(files[0].parent):
+                outputs = [file for file in files if layouts.is_output(opener(file))]
+            if len(outputs) < len(files):
+                left_out |= {file.name: OUR_OUTPUT for file in outputs}
+                files = [file for file in files if file not in outputs]
+        parts, paths = list[Part](), list[Path]()
+        for file in files:
+            if request.origin is None and not request.by_names:
+                origin = place.origin_of(
+                    [*request.meaning.place, *(parts[0].grid.place if parts else ())]
+                )
+                request = dataclasses.replace(request, origin=origin)
+            store = opener(file)
+            with blame(file):
+                try:
+                    parts += layouts.describe(store, file, request)
+                except InputError as error:
+                    raise InputError(f"{file}: {error}") from None
+            paths += [*[file] * (file is not IN_MEMORY), *store.linked]
+        return DataSet(parts, opener, request, left_out), tuple(dict.fromkeys(paths))
+    except InputError:
+        opener.close()  # or a notebook's traceback would lock the file that the user must now mend
+        raise

@@ -1,0 +1,126 @@
+"""xarray's objects, and the files that it opens for us: classic NetCDF and Zarr."""
+
+import contextlib
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from runtime.readers import values
+from runtime.readers.store import Index, Store, Variable, natural, plain
+
+UNDECODED: dict[str, Any] = {"decode_cf": False, "cache": False, "create_default_indexes": False}
+MOST_MAPPED_BYTES = 2**24
+LINKS = ("coordinates", "bounds", "grid_mapping")  # which xarray moves to the encoding
+
+
+class XarrayStore(Store):
+    """Each variable is shown as its file would store it, so one path reads them both."""
+
+    def __init__(self, format: str, groups: Mapping[str, xr.Dataset]) -> None:
+        super().__init__(format)
+        self._groups = groups
+        self._packed: set[str] = set()
+        for path, dataset in groups.items():
+            self._attrs[path.strip("/")] = {key: plain(v) for key, v in dataset.attrs.items()}
+            names = list(dataset.variables)
+            for name in sorted(names, key=lambda n: natural(str(n))) if format == "Zarr" else names:
+                self._add(f"{path}/{name}".strip("/"), dataset.variables[name], dataset)
+
+    def _add(self, name: str, array: xr.Variable, dataset: xr.Dataset) -> None:
+        encoding = array.encoding
+        if array.dtype.kind in "MO" and array.ndim < 4:
+            array = xr.coders.CFDatetimeCoder().encode(array.to_base_variable())
+        elif array.dtype.kind == "m":
+            array = xr.coders.CFTimedeltaCoder().encode(array.to_base_variable())
+        moved = {k: encoding[k] for k in (*values.PACKING, *LINKS) if encoding.get(k) is not None}
+        attrs = {str(key): plain(value) for key, value in (moved | array.attrs).items()}
+        beside = [n for n, c in dataset.coords.variables.items() if set(c.dims) <= set(array.dims)]
+        if beside := [str(n) for n in beside if n not in dataset.dims]:
+            attrs["coordinates"] = " ".join(beside)
+        dtype = array.dtype if isinstance(array.dtype, np.dtype) else np.dtype(object)
+        stored = np.dtype(encoding.get("dtype", dtype)) if dtype.kind in "fiu" else dtype
+        netcdf = self.format.startswith("NetCDF") or "source" in encoding
+        if self.format != "Zarr" and (netcdf or stored.itemsize > 1):
+            attrs |= values.unwritten(stored, attrs)
+        if moved.keys() & {*values.SCALING, "_Unsigned"} and dtype.kind in "fiu":
+            self._packed.add(name)
+        self._arrays[name] = array
+        self._variables[name] = Variable(name, array.shape, dtype, (*map(str, array.dims),), attrs)
+
+    def read(self, name: str, index: Index = ()) -> np.ndarray:
+        found = super().read(name, index)
+        if self.format.startswith("NetCDF"):
+            self.held_bytes += found.nbytes
+            if self.held_bytes > MOST_MAPPED_BYTES:  # or every page ever read counts as our memory
+                self.close()
+        return self._pack(name, found) if name in self._packed else found
+
+    def _pack(self, name: str, found: np.ndarray) -> np.ndarray:
+        """Valid ranges speak of stored numbers. Values changed since opening are not rounded."""
+        attrs, dtype = self._variables[name].attrs, self._arrays[name].encoding.get("dtype", float)
+        scale, offset = attrs.get("scale_factor", 1), attrs.get("add_offset", 0)
+        exact = (found.astype(np.float64) - offset) / scale
+        rounding = 2 * np.spacing(np.abs(found) + abs(offset)) / abs(scale)
+        whole = np.rint(exact)
+        with np.errstate(invalid="ignore"):
+            stored = (whole.astype(np.int64) if np.dtype(dtype).kind in "iu" else exact).astype(
+                dtype
+            )
+        kept = np.abs(values.unsigned(stored, attrs) - exact) <= rounding
+        return stored if kept.all() else np.where(kept, values.unsigned(stored, attrs), exact)
+
+    def close(self) -> None:
+        """xarray opens a file again when it is next read. The caller's own stay open."""
+        self.held_bytes = 0
+        for dataset in self._groups.values() if self.format != "xarray" else ():
+            dataset.close()
+
+
+def wrap(data: xr.Dataset | xr.DataArray | xr.DataTree) -> Store:
+    if isinstance(data, xr.DataArray):
+        data = data.to_dataset(name="data" if data.name in (None, *data.coords) else data.name)
+    groups = data.to_dict() if isinstance(data, xr.DataTree) else {"": data}
+    store = XarrayStore("xarray", groups)
+    held: list[Any] = [
+        item for group in groups.values() for item in (group, *group.variables.values())
+    ]
+    sources = dict.fromkeys(str(item.encoding.get("source", "")) for item in held)
+    store.linked = tuple(Path(source) for source in sources if source and Path(source).exists())
+    return store
+
+
+def open_netcdf(path: Path, cdf5: bool) -> Store:
+    dataset = None
+    # SciPy fails on a short file while it holds a view of the map, and warns of that too.
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(ValueError, IndexError):
+        dataset = xr.open_dataset(path, engine="netcdf4" if cdf5 else "scipy", **UNDECODED)
+    if dataset is None or dataset.nbytes > path.stat().st_size:  # netCDF4 would read zeros
+        raise ValueError("its header does not describe its contents")
+    return XarrayStore("NetCDF CDF-5" if cdf5 else "NetCDF-3", {"": dataset})
+
+
+def open_zarr(path: Path) -> Store:
+    """xarray opens only those whose axes all have names."""
+    import zarr
+
+    root: Any = zarr.open(path, mode="r")
+    inside = root.members(max_depth=None) if isinstance(root, zarr.Group) else ()
+    nodes = {"": root, **dict(sorted(inside, key=lambda member: natural(member[0])))}
+    arrays = {name: node for name, node in nodes.items() if isinstance(node, zarr.Array)}
+    dims: dict[str, Any] = {
+        name: node.attrs.get("_ARRAY_DIMENSIONS") or getattr(node.metadata, "dimension_names", ())
+        for name, node in arrays.items()
+    }
+    if "" not in arrays and all(all(dims[n] or [""] * a.ndim) for n, a in arrays.items()):
+        with warnings.catch_warnings(action="ignore"):  # of metadata that is not consolidated
+            return XarrayStore("Zarr", xr.open_groups(path, engine="zarr", **UNDECODED))
+    store = Store("Zarr", arrays)
+    store._attrs = {name: dict(node.attrs) for name, node in nodes.items() if name not in arrays}
+    for name, node in arrays.items():
+        names = tuple(dim or "" for dim in dims[name] or ())
+        store._variables[name] = Variable(name, node.shape, node.dtype, names, dict(node.attrs))
+    return store
