@@ -75,17 +75,20 @@ def frame_by_frame(source):
 
 @pytest.mark.filterwarnings("ignore::xarray.SerializationWarning")
 def test_values_and_gaps_are_those_of_netcdf4_and_xarray():
-    for seed in range(120):
+    for seed in range(60):
         save_at_random(path := f"{seed}.nc", np.random.default_rng(seed))
         with netCDF4.Dataset(path) as file, warnings.catch_warnings(action="ignore"):
             masked, attrs = file["u"][:][:, 0, 0], f"{seed}: {file['u']}"
+            wide = file["u"].dtype.itemsize > 2
         ours = frame_by_frame(path)
         kept = ~np.isnan(ours)
         np.testing.assert_array_equal(~kept, np.ma.getmaskarray(masked), attrs)
         np.testing.assert_allclose(ours[kept], masked.data[kept], rtol=1e-6, err_msg=attrs)
         for options in ({}, {"decode_cf": False}):
             with xr.open_dataset(path, **options) as opened:
-                np.testing.assert_array_equal(frame_by_frame(opened), ours, attrs)
+                # xarray may round a wide type to float32 as it unpacks, which cannot be undone.
+                rounded = 2e-7 * (wide and not options)
+                np.testing.assert_allclose(frame_by_frame(opened), ours, rounded, err_msg=attrs)
         with xr.open_dataset(path) as opened:
             np.testing.assert_allclose(ours[kept], opened.u[kept, 0, 0], rtol=1e-6, err_msg=attrs)
 

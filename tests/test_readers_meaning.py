@@ -272,6 +272,11 @@ def test_files_join_by_their_own_times_in_any_units():
     assert read(folder(*seconds)).time_step == 60
 
 
+def test_a_folder_has_one_calendar():
+    mixed = folder(monthly(freq="D"), monthly(freq="D", calendar="360_day"))
+    assert "a.nc has the standard calendar and set/b.nc has the 360_day" in refused(mixed)
+
+
 def earlier(spec, **changes):
     """As release 0.3 would have stored it."""
     return dataclasses.replace(spec, meaning=None, spacing=(), **changes)

@@ -30,6 +30,12 @@ class Coordinate:
         """Of a difference: "hours" for "hours since 1970-01-01"."""
         return str(self.attrs.get("units", "")).partition(" since ")[0].strip()
 
+    @property
+    def counts(self) -> bool:
+        """Whether it only numbers the cells or frames, and so says nothing of their steps."""
+        whole = self.values.dtype.kind in "iu" and not self.units
+        return self.values.shape[-1] < 2 or (whole and bool((np.diff(self.values) == 1).all()))
+
     def holding(self, values: np.ndarray) -> "Coordinate":
         return dataclasses.replace(self, values=values)
 
@@ -110,8 +116,7 @@ def differences(coordinate: Coordinate) -> np.ndarray:
 def step_of(coordinate: Coordinate, name: str, months: Months | None = None) -> Step | str | None:
     """The step along the last axis; or why there is no one step; or None if nothing is said."""
     stamps, steps, unit = coordinate.values, differences(coordinate), coordinate.units
-    counts = stamps.dtype.kind in "iu" and not unit and (steps == 1).all()
-    if not steps.size or counts:
+    if coordinate.counts:
         return None
     if not np.isfinite(steps).all():
         return f"{name} has missing values"

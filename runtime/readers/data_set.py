@@ -52,13 +52,27 @@ class DataSet:
             learnt = matching.learnt_step(request.spec)
             self.problems.append(step + f", and the model's time step is {learnt}" * bool(learnt))
         self.spacing = matching.spacing(grid := self.first.grid)[0]
+        self.place = () if grid.moves else grid.place  # that all of it shares
         for part in (part for part in self.parts if part.grid is not grid):
             where = () if request.by_names or (grid.moves and part.grid.moves) else grid.place
             if found := matching.grid_problems(
                 part, self.spacing, where, "the first file's", f" in {part.title}"
             ):
                 self.problems += found
+                self.place, own = (), matching.spacing(part.grid)[0]
+                self.spacing = {
+                    r: s for r, s in self.spacing.items() if r in own and not s.differs(own[r])
+                }
                 break
+        kinds = {
+            calendars.kind_of(p.time.attrs): p
+            for p in self.parts
+            if p.time and calendars.is_dated(p.time.attrs)
+        }
+        if len(kinds) > 1:
+            self.problems.append(
+                " and ".join(f"{p.title} has the {kind} calendar" for kind, p in kinds.items())
+            )
 
     def _choose(self, parts: list[Part]) -> list[list[Part]]:
         """For each series, its parts with their channels."""
@@ -71,7 +85,7 @@ class DataSet:
         every = [name for names in kinds for name in names]
         apart = len(set(every)) == len(every) and not any(map(fields.is_placeholder, every))
         if len(kinds) == 1 or not apart or not all(kinds):
-            chosen = [self._with(part, self._pick([part])) for part in parts]
+            chosen = [self._with(self._on_grid(part), self._pick([part])) for part in parts]
             return [[_in_order_of(part, chosen[0]) for part in chosen]]
 
         groups = list(kinds.values())
@@ -82,7 +96,7 @@ class DataSet:
         channels, found = self._pick([held[0] for held in groups]), []
         for first, *others in groups:
             if own := [channel for channel in channels if channel.field in first.fields]:
-                found.append([self._with(first, own)])
+                found.append([self._with(self._on_grid(first), own)])
                 for part in others:
                     again = self._pick([part], Request(None, (), (*(c.label for c in own),)))
                     slots = itertools.chain((c.slot for c in own), itertools.repeat(0))
@@ -107,10 +121,13 @@ class DataSet:
             ) from None
         return [channel._replace(slot=slot) for slot, channel in enumerate(chosen)]
 
-    def _with(self, part: Part, channels: list[Channel]) -> Part:
+    def _on_grid(self, part: Part) -> Part:
         if (spec := self.request.spec) and part.grid.shape != spec.grid:
             error = inference.wrong_grid(part.main, [part.order] if part.order else [], spec)
             raise InputError(f"{part.path}: {error}")
+        return part
+
+    def _with(self, part: Part, channels: list[Channel]) -> Part:
         unread = {f.variable.name for f in part.fields} - {c.field.variable.name for c in channels}
         if not part.group or not self.left_out.keys() & part.left_out.keys():
             self.left_out |= {

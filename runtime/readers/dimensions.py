@@ -90,13 +90,14 @@ class Dimensions:
         ]
         if (not role or (role == TIME and dated)) and _is_duration(attrs):
             return LEAD
-        if role or not dim:
+        if not dim or (role and (own or dim not in ("c", "n"))):  # those two are weak guesses
             return role
         taken = {role_of(other) for other in self.lengths}
         said = [role_of(v.base, v.attrs) for v in others if v in self.listed(self.main)]
         said += [stated_role(v.attrs) or TIME * calendars.is_dated(v.attrs) for v in others]
-        return next((role for role in said if role and role not in taken), "")
+        return next((role for role in said if role and role not in taken), role)
 
+    @functools.cached_property
     def known(self) -> Order:
         """For each axis, what the file says that it is."""
         roles = {dim: self.role(dim) for dim in self.lengths}
@@ -130,7 +131,8 @@ class Dimensions:
         kinds = {on_earth(v.base, v.attrs): v for v in reversed(self.grid_coordinates)}
         if not set(EARTH) <= set(kinds):
             return {}
-        dims = [dim for dim in kinds[EARTH[0]].dims if roles.get(dim) in ("", *SPACE)]
+        spanned = {dim for kind in EARTH for dim in kinds[kind].dims}
+        dims = [dim for dim, role in roles.items() if dim in spanned and role in ("", *SPACE)]
         stated = [
             v for dim in dims for v in self.own(dim) if stated_role(v.attrs) or v.text("units")
         ]

@@ -1,5 +1,6 @@
 """A file's arrays as fields with known axes, and the choice of channels among them."""
 
+import functools
 import math
 import re
 from collections import Counter
@@ -55,6 +56,7 @@ def size(variable: Variable, order: Order, role: str) -> int:
     return math.prod(n for n, found in zip(variable.shape, order, strict=True) if found == role)
 
 
+@functools.lru_cache(MOST_CHANNELS)
 def is_placeholder(name: str) -> bool:
     """Whether it is a name that a program gives for want of one."""
     return bool(re.fullmatch(r"|frames|data|array|(channel|arr)_\d+|__xarray_.*", name.casefold()))
@@ -147,7 +149,10 @@ def choose(
         return channels
 
     levels = meaning.levels if meaning and meaning.levels else [""] * len(names)
-    for alias in aliases if names else ():
+    stems = {name.rpartition("_")[0].rpartition("/")[2].casefold() for name in names}
+    # Channels with no names can match only by number, and a wrong order of axes makes many.
+    findable = any(any(f.names) or f.variable.base.casefold() in stems for f in fields)
+    for alias in aliases if names and findable else ():
         known = list(map(alias, channels))
         pairs = zip(names, levels, strict=True)
         matches = [_matching(at_level(*pair), known) or _matching(pair[0], known) for pair in pairs]

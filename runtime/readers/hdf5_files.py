@@ -79,8 +79,7 @@ class Hdf5Store(Store):
             scales = [tuple(scale.name.strip("/") for scale in d.values()) for d in node.dims]
             firsts = (paths[0].rpartition("/")[2] if paths else "" for paths in scales)
             dims = [d.label or first for d, first in zip(node.dims, firsts, strict=True)]
-        # As in netCDF4, bytes have a default fill value only where filling was on.
-        if self.format == "NetCDF-4" and (node.dtype.itemsize > 1 or node.fillvalue):
+        if self.format == "NetCDF-4":
             attrs |= values.unwritten(node.dtype, attrs)
         return Variable(name, node.shape, node.dtype, (*dims,) * any(dims), attrs, (*scales,))
 

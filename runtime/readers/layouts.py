@@ -155,7 +155,7 @@ class Contents:
             self.group,
             self.name,
             main,
-            () if {*SPACE} & {*axes.known()} and not request.axes else order,
+            () if {*SPACE} & {*axes.known} and not request.axes else order,
             (count, frames),
             held,
             dims,
@@ -177,7 +177,7 @@ class Contents:
         if request.axes:
             return inference.stated(main, request.axes), ""
         evidence = self._evidence(self.axes)
-        if request.spec and request.keeps_axes and self.usual.known() != evidence.known:
+        if request.spec and request.keeps_axes and self.usual.known != evidence.known:
             learnt = self._as_learnt()
             if learnt and any(
                 k and k != r for k, r in zip(evidence.known, learnt, strict=True) if r
@@ -208,7 +208,7 @@ class Contents:
         return order if tuple(grid) == spec.grid and len(spec.channels) % channels == 0 else ()
 
     def _evidence(self, axes: Dimensions) -> inference.Evidence:
-        known, lengths, convention = axes.known(), dict[str, int](), self.convention
+        known, lengths, convention = axes.known, dict[str, int](), self.convention
         for role in () if X in known else (TIME, *SPACE, VERTICAL):
             for variable in axes.candidates(role, ""):
                 if variable.size == max(variable.shape, default=0) > 1:

@@ -70,7 +70,7 @@ def survey(store: Store, stored: Grid, may_flip: Sequence[str], origin: float | 
     for role, axis in axes.items():
         mapped = maps or re.search("projection_|grid_l|rl(on|at)", f"{axis.name} {axis.attrs}")
         name = on_earth(axis.name.rpartition("/")[2], axis.attrs) or MAP * bool(mapped) + role
-        if coordinates.step_of(axis, role) or name in EARTH:  # and not mere counts
+        if not axis.counts or name in EARTH:
             meshes[name] = axis.holding(coordinates.along(axis.values, [role], SPACE))
     for other in stored.others:
         if (name := on_earth(other.base, other.attrs)) and name not in meshes:
@@ -84,7 +84,7 @@ def survey(store: Store, stored: Grid, may_flip: Sequence[str], origin: float | 
     flipped = []
     for index, (role, name) in enumerate(zip(SPACE, EARTH, strict=True)):
         own = axes.get(role)
-        if name in meshes and not (own and coordinates.step_of(own, role)) and name in may_flip:
+        if name in meshes and (not own or own.counts) and name in may_flip:
             descends = slopes(meshes[name].values)[index] < 0
         else:
             steps = coordinates.differences(own) if own else np.empty(0)

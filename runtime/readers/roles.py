@@ -47,7 +47,14 @@ def spell(letters: str) -> Order:
 
 def cf_kinds(attrs: Mapping[str, Any]) -> list[str]:
     """What cf-xarray makes of a coordinate's attributes: "longitude", "X", "vertical", ..."""
-    if not (said := {key: str(attrs[key]) for key in CF_KEYS if key in attrs}):
+    said = {key: str(attrs[key]) for key in CF_KEYS if key in attrs}
+    units = said.get("units", "")
+    # The commonest coordinates are spared the half second that importing xarray takes.
+    if kind := {"degrees_east": LONGITUDE, "degrees_north": LATITUDE}.get(
+        units, "T" * (" since " in units)
+    ):
+        return [kind]
+    if not (said.keys() - {"units"} or units.startswith("degree")):
         return []
     from cf_xarray.criteria import coordinate_criteria as criteria
 
@@ -70,11 +77,11 @@ def role_of(name: str, attrs: Mapping[str, Any] | None = None) -> str:
 
 def on_earth(name: str, attrs: Mapping[str, Any]) -> str:
     """Whether a coordinate is "longitude" or "latitude", and not that of a rotated pole."""
-    if str(attrs.get("standard_name")).startswith(("grid_", "projection_")):
+    in_degrees = str(attrs.get("units") or "deg").lower().startswith("deg")
+    if not in_degrees or str(attrs.get("standard_name")).startswith(("grid_", "projection_")):
         return ""
     named = [kind for kind, form in EARTH_NAMES.items() if re.fullmatch(form, name.casefold())]
-    in_degrees = str(attrs.get("units", "deg")).lower().startswith("deg")
-    return next((kind for kind in [*cf_kinds(attrs), *named * in_degrees] if kind in EARTH), "")
+    return next((kind for kind in [*cf_kinds(attrs), *named] if kind in EARTH), "")
 
 
 def usual_role(name: str, attrs: Mapping[str, Any] | None = None) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -42,14 +43,8 @@ def open_data(source: Source, request: Request) -> tuple[DataSet, tuple[Path, ..
             formats.list_files(source) if isinstance(source, Path) else ([IN_MEMORY], [])
         )
         left_out = {entry.name: formats.why_unread(entry) for entry in others}
-        if len(files) > 1 and not request.by_names:
-            with blame(files[0].parent):
-                outputs = [file for file in files if layouts.is_output(opener(file))]
-            if len(outputs) < len(files):
-                left_out |= {file.name: OUR_OUTPUT for file in outputs}
-                files = [file for file in files if file not in outputs]
-        parts, paths = list[Part](), list[Path]()
-        for file in files:
+        parts, paths, outputs = list[Part](), list[Path](), list[Path]()
+        for file in _inputs_among(files, opener, outputs) if not request.by_names else files:
             if request.origin is None and not request.by_names:
                 origin = place.origin_of(
                     [*request.meaning.place, *(parts[0].grid.place if parts else ())]
@@ -62,7 +57,22 @@ def open_data(source: Source, request: Request) -> tuple[DataSet, tuple[Path, ..
                 except InputError as error:
                     raise InputError(f"{file}: {error}") from None
             paths += [*[file] * (file is not IN_MEMORY), *store.linked]
+        left_out |= {file.name: OUR_OUTPUT for file in outputs}
         return DataSet(parts, opener, request, left_out), tuple(dict.fromkeys(paths))
     except InputError:
         opener.close()  # or a notebook's traceback would lock the file that the user must now mend
         raise
+
+
+def _inputs_among(
+    files: list[Path], opener: formats.OpenFiles, outputs: list[Path]
+) -> Iterator[Path]:
+    """Our own outputs go to `outputs`, unless there is nothing else."""
+    for file in files:
+        if layouts.is_output(opener(file)):
+            outputs.append(file)
+        else:
+            yield file
+    if len(outputs) == len(files):
+        outputs.clear()
+        yield from files

@@ -1,5 +1,6 @@
 """What every format is reduced to: named arrays that are read a piece at a time."""
 
+import functools
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -27,11 +28,11 @@ class Variable:
     labels: tuple[str, ...] = ()  # its channels' names, where the file's layout gives them
     values: np.ndarray | None = None  # of a coordinate that the layout implies
 
-    @property
+    @functools.cached_property
     def base(self) -> str:
         return self.name.rpartition("/")[2]
 
-    @property
+    @functools.cached_property
     def group(self) -> str:
         return self.name.rpartition("/")[0]
 

@@ -147,10 +147,8 @@ class Trajectories:
         """What a model that learns this data remembers of it."""
         if self._data.request.by_names:
             return None
-        grid, scattered = self._data.first.grid, "elsewhere" in str(self._data.problems)
         units, levels = (texts * any(texts) for texts in (self.units, self.levels))
-        where = () if grid.moves or scattered else grid.place
-        return Meaning(units, levels, self._step.months if self._step else 0, where)
+        return Meaning(units, levels, self._step.months if self._step else 0, self._data.place)
 
     @property
     def left_out(self) -> dict[str, str]:

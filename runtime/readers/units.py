@@ -37,7 +37,8 @@ def conversion(source: str, target: str) -> tuple[float, float] | None:
     scale = (far - offset) / 2**20
     angles = {"rad" in unit.definition for unit in (ours, theirs)}
     months = {bool(re.search(r"(?i)month|year|yr", text)) for text in texts}
-    if not math.isclose(one - offset, scale, rel_tol=1e-6) or len(angles) > 1 or len(months) > 1:
+    linear = math.isfinite(scale) and math.isclose(one - offset, scale, rel_tol=1e-6)
+    if not linear or len(angles) > 1 or len(months) > 1:
         return None
     return float(f"{scale:.14g}"), float(f"{offset:.14g}")
 

@@ -18,10 +18,12 @@ PACKING = (*SCALING, *FILLS, *RANGES, "_Unsigned")
 FLOAT_UNWRITTEN = 9.969209968386869e36  # which is no value in any format
 
 
-def unwritten(dtype: np.dtype, attrs: Attrs) -> dict[str, int]:
-    """What an integer of a NetCDF file holds if it was never written, as an attribute."""
-    if dtype.kind not in "iu" or "_FillValue" in attrs:
+def unwritten(dtype: np.dtype, attrs: Attrs) -> dict[str, float]:
+    """What a cell of a NetCDF file holds if it was never written. Bytes have no such value."""
+    if dtype.kind not in "fiu" or dtype.itemsize == 1 or "_FillValue" in attrs:
         return {}
+    if dtype.kind == "f":
+        return {UNWRITTEN: FLOAT_UNWRITTEN}
     limits, wide = np.iinfo(dtype), dtype.itemsize == 8
     return {UNWRITTEN: limits.min + 1 + wide if dtype.kind == "i" else limits.max - wide}
 
@@ -42,11 +44,10 @@ def unsigned(stored: np.ndarray, attrs: Attrs) -> np.ndarray:
 def is_fill(stored: np.ndarray, attrs: Attrs) -> np.ndarray:
     real = stored.dtype.kind == "f"
     fills = [FLOAT_UNWRITTEN] * (real and stored.dtype.itemsize > 2)
-    keys = FILLS if unsigned(stored, attrs) is stored else FILLS[:2]
-    for key in filter(attrs.__contains__, keys):
-        fills += list(_numbers(attrs, key, stored.dtype, exact=not real))
+    for key in filter(attrs.__contains__, FILLS):
+        fills += _numbers(attrs, key, stored.dtype, exact=not real).tolist()
     found = np.zeros_like(stored, bool)
-    for value in filter(np.isfinite, fills):
+    for value in set(filter(np.isfinite, fills)):
         found |= stored == value
     return found
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,12 @@ import numpy as np
 import xarray as xr
 
 from runtime.readers import values
-from runtime.readers.store import Index, Store, Variable, natural, plain
+from runtime.readers.store import Index, Store, Variable, listed, natural, plain
 
 UNDECODED: dict[str, Any] = {"decode_cf": False, "cache": False, "create_default_indexes": False}
-MOST_MAPPED_BYTES = 2**24
+# SciPy maps a file, and each page that is read counts as our memory until the file is closed.
+MOST_MAPPED_BYTES = 2**25
+_MAPPED = weakref.WeakKeyDictionary[Store, int]()
 LINKS = ("coordinates", "bounds", "grid_mapping")  # which xarray moves to the encoding
 
 
@@ -23,7 +26,7 @@ class XarrayStore(Store):
     def __init__(self, format: str, groups: Mapping[str, xr.Dataset]) -> None:
         super().__init__(format)
         self._groups = groups
-        self._packed: set[str] = set()
+        self._packed: dict[str, np.dtype] = {}  # the stored types of those that are unpacked
         for path, dataset in groups.items():
             self._attrs[path.strip("/")] = {key: plain(v) for key, v in dataset.attrs.items()}
             names = list(dataset.variables)
@@ -33,9 +36,9 @@ class XarrayStore(Store):
     def _add(self, name: str, array: xr.Variable, dataset: xr.Dataset) -> None:
         encoding = array.encoding
         if array.dtype.kind in "MO" and array.ndim < 4:
-            array = xr.coders.CFDatetimeCoder().encode(array.to_base_variable())
+            array = xr.coders.CFDatetimeCoder().encode(array.to_base_variable().compute())
         elif array.dtype.kind == "m":
-            array = xr.coders.CFTimedeltaCoder().encode(array.to_base_variable())
+            array = xr.coders.CFTimedeltaCoder().encode(array.to_base_variable().compute())
         moved = {k: encoding[k] for k in (*values.PACKING, *LINKS) if encoding.get(k) is not None}
         attrs = {str(key): plain(value) for key, value in (moved | array.attrs).items()}
         beside = [n for n, c in dataset.coords.variables.items() if set(c.dims) <= set(array.dims)]
@@ -43,41 +46,51 @@ class XarrayStore(Store):
             attrs["coordinates"] = " ".join(beside)
         dtype = array.dtype if isinstance(array.dtype, np.dtype) else np.dtype(object)
         stored = np.dtype(encoding.get("dtype", dtype)) if dtype.kind in "fiu" else dtype
-        netcdf = self.format.startswith("NetCDF") or "source" in encoding
-        if self.format != "Zarr" and (netcdf or stored.itemsize > 1):
+        if self.format != "Zarr":
             attrs |= values.unwritten(stored, attrs)
-        if moved.keys() & {*values.SCALING, "_Unsigned"} and dtype.kind in "fiu":
-            self._packed.add(name)
+        unpacked = moved.keys() & {*values.SCALING, "_Unsigned"} or dtype.kind != stored.kind
+        if unpacked and dtype.kind in "fiu":
+            self._packed[name] = stored
         self._arrays[name] = array
         self._variables[name] = Variable(name, array.shape, dtype, (*map(str, array.dims),), attrs)
 
     def read(self, name: str, index: Index = ()) -> np.ndarray:
         found = super().read(name, index)
         if self.format.startswith("NetCDF"):
-            self.held_bytes += found.nbytes
-            if self.held_bytes > MOST_MAPPED_BYTES:  # or every page ever read counts as our memory
-                self.close()
-        return self._pack(name, found) if name in self._packed else found
-
-    def _pack(self, name: str, found: np.ndarray) -> np.ndarray:
-        """Valid ranges speak of stored numbers. Values changed since opening are not rounded."""
-        attrs, dtype = self._variables[name].attrs, self._arrays[name].encoding.get("dtype", float)
-        scale, offset = attrs.get("scale_factor", 1), attrs.get("add_offset", 0)
-        exact = (found.astype(np.float64) - offset) / scale
-        rounding = 2 * np.spacing(np.abs(found) + abs(offset)) / abs(scale)
-        whole = np.rint(exact)
-        with np.errstate(invalid="ignore"):
-            stored = (whole.astype(np.int64) if np.dtype(dtype).kind in "iu" else exact).astype(
-                dtype
-            )
-        kept = np.abs(values.unsigned(stored, attrs) - exact) <= rounding
-        return stored if kept.all() else np.where(kept, values.unsigned(stored, attrs), exact)
+            _MAPPED[self] = _MAPPED.get(self, 0) + max(found.nbytes, 2**16)
+            if sum(_MAPPED.values()) > MOST_MAPPED_BYTES:
+                for store in list(_MAPPED):
+                    store.close()
+        dtype = self._packed.get(name)
+        return found if dtype is None else _pack(found, dtype, self._variables[name].attrs)
 
     def close(self) -> None:
         """xarray opens a file again when it is next read. The caller's own stay open."""
-        self.held_bytes = 0
+        _MAPPED.pop(self, None)
         for dataset in self._groups.values() if self.format != "xarray" else ():
             dataset.close()
+
+
+def _pack(found: np.ndarray, dtype: np.dtype, attrs: Mapping[str, Any]) -> np.ndarray:
+    """Valid ranges speak of stored numbers. Values that were changed since are not rounded."""
+    scale, offset = attrs.get("scale_factor", 1), attrs.get("add_offset", 0)
+    exact = (found.astype(np.float64) - offset) / scale
+    rounding = 2 * np.spacing(np.abs(found) + abs(offset)) / abs(scale)
+    with np.errstate(invalid="ignore"):
+        stored = (exact if dtype.kind == "f" else np.rint(exact).astype(np.int64)).astype(dtype)
+        kept = np.abs(values.unsigned(stored, attrs) - exact) <= rounding
+        limits = [
+            v for key in (values.UNWRITTEN, *values.RANGES) for v in listed(attrs.get(key, []))
+        ]
+        fills = [v for key in values.FILLS[:2] for v in listed(attrs.get(key, []))]
+        exactly = [(v, np.abs(exact - v) <= rounding) for v in limits if _holds(dtype, v)]
+        for value, cells in exactly + [(v, np.isnan(exact)) for v in fills[:1] if _holds(dtype, v)]:
+            stored, kept = np.where(cells, dtype.type(value), stored), kept | cells
+    return stored if kept.all() else np.where(kept, values.unsigned(stored, attrs), exact)
+
+
+def _holds(dtype: np.dtype, value: Any) -> bool:
+    return isinstance(value, int | float) and bool(np.array(value).astype(dtype) == value)
 
 
 def wrap(data: xr.Dataset | xr.DataArray | xr.DataTree) -> Store:

@@ -45,7 +45,7 @@ class Axes:
             at, attrs = series.get(role, (None, {}))
             name = labels.dimensions.get(role, role)
             # The input's name stays, unless it would be taken for another axis or array.
-            fits = (usual_role(name, attrs) or role_of(name)) in (role, "", *[VERTICAL] * bool(at))
+            fits = (role_of(name) or usual_role(name, attrs)) in (role, "", *[VERTICAL] * bool(at))
             taken = name in self.names.values() or name in OURS - {role}
             if taken or not fits or not NAME.fullmatch(name) or (labels.dates and name == DATES):
                 name, attrs = role, {"long_name": name, **attrs}

@@ -12,7 +12,7 @@ from numpy.lib import format as npy
 from runtime.writers.contents import Array, Contents
 from runtime.writers.labels import Labels
 
-BLOCK_BYTES = 2**20
+BLOCK_BYTES = 2**15
 
 
 class Npy:
