@@ -210,3 +210,13 @@ def test_a_valid_file_is_read_or_named_for_what_it_is():
         "a.grb": "GRIB",
     }.items():
         assert what in refused(name)
+
+
+def test_the_pages_of_a_classic_file_are_let_go(monkeypatch):
+    monkeypatch.setattr("runtime.readers.xarray_files.MOST_MAPPED_BYTES", 100_000)
+    globe().to_netcdf("classic.nc", engine="scipy")
+    data, mapped = read("classic.nc"), []
+    for frame in range(6):
+        np.testing.assert_array_equal(data[0, frame], as_read(globe().rain)[0, frame])
+        mapped.append(str(Path("classic.nc").resolve()) in Path("/proc/self/maps").read_text())
+    assert mapped.count(False) == 3

@@ -23,9 +23,9 @@ LINKS = ("coordinates", "bounds", "grid_mapping")  # which xarray moves to the e
 class XarrayStore(Store):
     """Each variable is shown as its file would store it, so one path reads them both."""
 
-    def __init__(self, format: str, groups: Mapping[str, xr.Dataset]) -> None:
+    def __init__(self, format: str, groups: Mapping[str, xr.Dataset], file: Any = None) -> None:
         super().__init__(format)
-        self._groups = groups
+        self._file = file
         self._packed: dict[str, np.dtype] = {}  # the stored types of those that are unpacked
         for path, dataset in groups.items():
             self._attrs[path.strip("/")] = {key: plain(v) for key, v in dataset.attrs.items()}
@@ -56,7 +56,7 @@ class XarrayStore(Store):
 
     def read(self, name: str, index: Index = ()) -> np.ndarray:
         found = super().read(name, index)
-        if self.format.startswith("NetCDF"):
+        if self._file:
             _MAPPED[self] = _MAPPED.get(self, 0) + max(found.nbytes, 2**16)
             if sum(_MAPPED.values()) > MOST_MAPPED_BYTES:
                 for store in list(_MAPPED):
@@ -67,8 +67,8 @@ class XarrayStore(Store):
     def close(self) -> None:
         """xarray opens a file again when it is next read. The caller's own stay open."""
         _MAPPED.pop(self, None)
-        for dataset in self._groups.values() if self.format != "xarray" else ():
-            dataset.close()
+        if self._file:
+            self._file.close()
 
 
 def _pack(found: np.ndarray, dtype: np.dtype, attrs: Mapping[str, Any]) -> np.ndarray:
@@ -110,10 +110,11 @@ def open_netcdf(path: Path, cdf5: bool) -> Store:
     dataset = None
     # SciPy fails on a short file while it holds a view of the map, and warns of that too.
     with warnings.catch_warnings(action="ignore"), contextlib.suppress(ValueError, IndexError):
-        dataset = xr.open_dataset(path, engine="netcdf4" if cdf5 else "scipy", **UNDECODED)
+        opener: Any = xr.backends.NetCDF4DataStore.open if cdf5 else xr.backends.ScipyDataStore
+        dataset = xr.open_dataset(file := opener(str(path.resolve())), **UNDECODED)
     if dataset is None or dataset.nbytes > path.stat().st_size:  # netCDF4 would read zeros
         raise ValueError("its header does not describe its contents")
-    return XarrayStore("NetCDF CDF-5" if cdf5 else "NetCDF-3", {"": dataset})
+    return XarrayStore("NetCDF CDF-5" if cdf5 else "NetCDF-3", {"": dataset}, file)
 
 
 def open_zarr(path: Path) -> Store:
