@@ -424,7 +424,6 @@ for name in ("a.npy", "a.nc"):
 
 def test_a_missing_library_names_its_extra(data, monkeypatch):
     dataset(data, "uv").to_zarr("a.zarr")
-    monkeypatch.delitem(sys.modules, "runtime.readers.xarray_files", raising=False)
     monkeypatch.setitem(sys.modules, "zarr", None)
     assert "pip install '.[zarr]'" in refused("a.zarr")
 

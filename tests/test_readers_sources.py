@@ -46,8 +46,9 @@ def test_each_variable_may_have_files_of_its_own():
     assert "heat.nc" in read("set", model).left_out
     assert "has a grid of" in refused("set")
     wind.assign_coords(time=hours(6, first=6)).to_netcdf("set/wind.nc")
-    assert "from 6 hours since 2001-01-01, and set/rain_1.nc has 1 × 6 frames from 0" in refused(
-        "set", model
+    assert (
+        "from 6 to 36 hours since 2001-01-01, and set/rain_1.nc has 1 × 6 frames from 0"
+        in refused("set", model)
     )
     wind.assign_coords(lat=wind.lat + 10).to_netcdf("set/wind.nc")
     assert "lies elsewhere" in refused("set", model)
@@ -213,3 +214,20 @@ def test_py_pde():
         assert (found.channels, found.periodic) == (("c", "v_x", "v_y"), (True, False))
         assert found.spacing == (0.5, 1) and found.coordinates["y"].values[0] == -2.5
     assert read("a.h5").time_step == 0.5
+
+
+def test_a_grid_round_a_pole_has_a_place_and_is_not_turned():
+    x, y = np.meshgrid(np.linspace(-1, 1, 8), np.linspace(-1, 1, 8))
+    meshes = {"TLON": (np.degrees(np.arctan2(y, x)), EAST), "TLAT": (90 - np.hypot(x, y), NORTH)}
+    coordinates = {name: (("nj", "ni"), *mesh) for name, mesh in meshes.items()}
+    north = xr.Dataset({"ice": (("time", "nj", "ni"), values(6, 8, 8))}, coordinates)
+    assert_reads(north.transpose(), model_of(north), as_read(north.ice))
+    assert "lies elsewhere" in refused(north.assign_coords(TLAT=-north.TLAT), model_of(north))
+
+
+def test_an_upright_section_keeps_its_levels_as_an_axis():
+    field = values(6, 5, 8)
+    box = xr.DataArray(field[:, :, None], dims=("time", "zC", "yC", "xC"))
+    assert_reads(box, None, as_read(field))
+    zonal = xr.DataArray(field, dims=("time", "level", "lat"))
+    assert_reads(zonal, None, as_read(field).swapaxes(3, 4))

@@ -9,6 +9,7 @@ import numpy as np
 
 from runtime.readers import calendars, units, values
 from runtime.readers.calendars import Months
+from runtime.readers.roles import on_earth
 from runtime.readers.store import Index, Store, Variable, texts
 
 TOLERANCE = 0.01  # of a step: solvers write a little late, and some years have a leap day
@@ -110,7 +111,10 @@ def wrapped(degrees: np.ndarray) -> np.ndarray:
 
 def differences(coordinate: Coordinate) -> np.ndarray:
     found = np.diff(coordinate.values.astype(np.float64))
-    return wrapped(found) if coordinate.units.lower().startswith("degree") else found
+    angle = coordinate.units.lower().startswith("degree") or on_earth(
+        coordinate.name, coordinate.attrs
+    )
+    return wrapped(found) if angle else found
 
 
 def step_of(coordinate: Coordinate, name: str, months: Months | None = None) -> Step | str | None:

@@ -11,6 +11,7 @@ import numpy as np
 from runtime.readers import calendars, coordinates, place, units
 from runtime.readers.conventions import Layout
 from runtime.readers.coordinates import Coordinate
+from runtime.readers.fields import size
 from runtime.readers.roles import (
     CHANNEL,
     EARTH,
@@ -90,6 +91,8 @@ class Dimensions:
         ]
         if (not role or (role == TIME and dated)) and _is_duration(attrs):
             return LEAD
+        if dim == "step" and not role and dated:
+            return LEAD
         if not dim or (role and (own or dim not in ("c", "n"))):  # those two are weak guesses
             return role
         taken = {role_of(other) for other in self.lengths}
@@ -109,7 +112,11 @@ class Dimensions:
                 others = {dim: TRAJECTORY if roles[dim] == TIME else "" for dim in times}
                 roles |= others | {times[0]: TIME}
             roles |= self._by_meshes(roles)
-            roles |= {dim: CHANNEL for dim, n in self.lengths.items() if n > 1 and self.layers(dim)}
+            long = [dim for dim in roles if self.lengths[dim] > 1]
+            if len([dim for dim in long if roles[dim] in ("", VERTICAL, *SPACE)]) > len(SPACE):
+                roles |= {dim: CHANNEL for dim in long if self.layers(dim)}
+            elif any(roles[dim] == VERTICAL for dim in long):  # an upright section
+                roles |= {dim: "" for dim in roles if dim not in long and roles[dim] in SPACE}
         return tuple(roles[dim] for dim in self.main.dims) or ("",) * len(self.main.shape)
 
     def _is_start(self, dim: str) -> bool:
@@ -138,9 +145,8 @@ class Dimensions:
         ]
         if len(dims) != 2 or (stated and all(roles[dim] for dim in dims)):
             return {}
-        east, north = (
-            np.abs(place.slopes(place.mesh(self.store, kinds[k], dims, {}).values)) for k in EARTH
-        )
+        meshes = (place.mesh(self.store, kinds[kind], dims, {}).values for kind in EARTH)
+        east, north = (np.abs(place.slopes(mesh)[0]) for mesh in meshes)
         turned = sum((s[1] - s[0]) / (s.sum() or 1) for s in (east, north[::-1])) / 2
         if abs(turned) < (0.8 if all(roles[dim] for dim in dims) else 1e-6):
             return {}
@@ -207,14 +213,15 @@ class Dimensions:
         # Dates beat counts. WRF has its dates as text too.
         dated = [v for v in numbers if calendars.is_dated(v.attrs) or v.dtype.kind == "M"]
         dated = [v for v in dated if v.base == dim or v.attrs.get("standard_name") != START]
-        return dated + [v for v in found if v.dtype.kind in "SU"] + numbers
+        return dated + [v for v in found if v.dtype.kind in "SUO" and v.dims] + numbers
 
-    def coordinate(self, role: str, order: Order, count: int, length: int) -> Coordinate | None:
-        dims = [dim for dim, found in zip(self.main.dims, order, strict=False) if found == role]
-        runs = [
-            dim for dim, found in zip(self.main.dims, order, strict=False) if found == TRAJECTORY
-        ]
-        for variable in self.candidates(role, dim := dims[0] if dims else ""):
+    def named_for(self, role: str, order: Order) -> list[str]:
+        return [dim for dim, found in zip(self.main.dims, order, strict=False) if found == role]
+
+    def coordinate(self, role: str, order: Order) -> Coordinate | None:
+        dim, runs = "".join(self.named_for(role, order)), self.named_for(TRAJECTORY, order)
+        length, count = size(self.main, order, role), size(self.main, order, TRAJECTORY)
+        for variable in self.candidates(role, dim):
             try:
                 stored = self._over(variable, [*runs, dim])
             except ValueError:  # text that is no date
@@ -267,4 +274,5 @@ class Dimensions:
 
 def _is_duration(attrs: Mapping[str, object]) -> bool:
     text = str(attrs.get("units", "")).lower()
-    return bool(text) and " since " not in text and bool(units.factor(text, "seconds"))
+    lengths = (units.factor(text, unit) for unit in ("seconds", "months"))
+    return bool(text) and " since " not in text and any(lengths)

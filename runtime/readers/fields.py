@@ -17,6 +17,7 @@ from runtime.spec import Spec
 
 MOST_CHANNELS = 4096  # of one array; a longer axis is something else
 MOST_NUMBERED = 4
+UNASKED = "neither --fields nor the engine names it"
 SPLITS = {"train", "training", "val", "valid", "validation", "test"}
 
 

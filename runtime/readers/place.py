@@ -52,15 +52,16 @@ def mesh(
     return found.holding(coordinates.along(found.values, variable.dims, dims))
 
 
-def slopes(values: np.ndarray, circular: bool = True) -> list[float]:
-    """The usual change from cell to cell along each axis, from a sample of the cells."""
+def slopes(values: np.ndarray, circular: bool = True) -> tuple[np.ndarray, np.ndarray]:
+    """Along each axis, the usual change from cell to cell, with its sign and without."""
     strides = [max(length // 32, 1) for length in values.shape]
     sample, found = values[tuple(slice(None, None, n) for n in strides)].astype(np.float64), []
     for axis, stride in enumerate(strides):
         steps = np.diff(sample, axis=axis)
-        steps = (wrapped(steps) if circular else steps)[np.isfinite(steps)]
-        found.append(float(np.median(steps)) / stride if steps.size else 0.0)
-    return found
+        steps = (wrapped(steps) if circular else steps)[np.isfinite(steps)] / stride
+        found.append(np.median([steps, np.abs(steps)], axis=1) if steps.size else (0.0, 0.0))
+    signed, sizes = np.transpose(found)
+    return np.where(np.abs(signed) > sizes / 2, signed, 0), sizes  # round a pole there is no sign
 
 
 def survey(store: Store, stored: Grid, may_flip: Sequence[str], origin: float | None) -> Grid:
@@ -77,7 +78,7 @@ def survey(store: Store, stored: Grid, may_flip: Sequence[str], origin: float | 
             last = first = mesh(store, other, dims, {})
             if set(other.dims) - set(dims):
                 last = mesh(store, other, dims, dict.fromkeys(other.dims, -1))
-            if any(slopes(first.values)):  # an idealised WRF run has zeros
+            if slopes(first.values)[1].any():  # an idealised WRF run has zeros
                 meshes[name] = first
                 moves |= not np.allclose(first.values, last.values, equal_nan=True)
 
@@ -85,7 +86,7 @@ def survey(store: Store, stored: Grid, may_flip: Sequence[str], origin: float | 
     for index, (role, name) in enumerate(zip(SPACE, EARTH, strict=True)):
         own = axes.get(role)
         if name in meshes and (not own or own.counts) and name in may_flip:
-            descends = slopes(meshes[name].values)[index] < 0
+            descends = bool(slopes(meshes[name].values)[0][index] < 0)
         else:
             steps = coordinates.differences(own) if own else np.empty(0)
             descends = role in may_flip and steps.size > 0 and bool((steps < 0).all())
@@ -110,7 +111,7 @@ def survey(store: Store, stored: Grid, may_flip: Sequence[str], origin: float | 
             turned = np.broadcast_to(coordinates.along(axes[X].values, [X], SPACE), stored.shape)
         marks = [float(f"{v:.7g}") if np.isfinite(v) else None for v in turned[_marked(turned)]]
         place.append(Landmarks(name, "" if name in EARTH else found.units, tuple(marks)))
-        cell = max(map(abs, slopes(found.values, name == LONGITUDE)))
+        cell = slopes(found.values, name == LONGITUDE)[1].max()
         share = TOLERANCE * stored.shape[SPACE.index(name)] if name in SPACE else CELL_SHARE
         slack[name] = share * cell + 2e-6 * max(abs(mark or 0) for mark in marks)
     for key, value in maps[0].items() if maps and LONGITUDE not in meshes else ():

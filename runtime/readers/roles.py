@@ -28,10 +28,10 @@ BY_UNITS = {"degrees_east": X, "degrees_north": Y, "hpa": VERTICAL, "millibars":
 BY_PATTERN = {
     TRAJECTORY: r"member_id|ens|ensemble_member|start",
     TIME: r"sim_time|ocean_time|xtime",
-    LEAD: r"lead(_?time)?|forecast_(period|hour)|prediction_timedelta",
-    X: r"nlon|xi_\w+|lon_\w+|west_east_stag",
-    Y: r"nlat|eta_\w+|lat_\w+|south_north_stag",
-    VERTICAL: r"bottom_top_stag|soil_layers_stag|s_rho|s_w|isobaric\w*|depth\w|pressure",
+    LEAD: r"lead(_?time)?|forecast_?(period|hour|month)|prediction_timedelta",
+    X: r"nlon|ni|x[cfhqtu]|xi_\w+|lon_\w+|west_east_stag",
+    Y: r"nlat|nj|y[cfhqtu]|eta_\w+|lat_\w+|south_north_stag",
+    VERTICAL: r"z[cf]|bottom_top_stag|soil_layers_stag|s_rho|s_w|isobaric\w*|depth\w|pressure",
 }
 EARTH_NAMES = {
     LONGITUDE: r"(nav_|x)?lon(g|gitude)?(_rho|_psi|_[uvtm])?",

@@ -49,6 +49,13 @@ class Series:
             jitter = max(time.jitter for time in times)
             self.time = Coordinate(np.concatenate(stamps, self.axis), times[0].attrs, "", jitter)
 
+    def __str__(self) -> str:
+        text = f"{self.first.title} has {' × '.join(map(str, self.lengths))} frames"
+        if time := self.time:
+            first, last = time.values[0, [0, -1]]
+            text += f" from {first:.10g} to {last:.10g} {time.attrs.get('units', '')}"
+        return text.rstrip()
+
     def fill(self, block: np.ndarray, rows: range, frames: range, convert: Conversions) -> None:
         """Read its channels into their slots. Both ranges rise."""
         for part, places, own in self.crossed(rows, frames):

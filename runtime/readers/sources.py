@@ -9,6 +9,7 @@ from typing import Any
 
 from runtime.errors import InputError
 from runtime.readers import formats, layouts, place
+from runtime.readers.candidates import is_output
 from runtime.readers.data_set import DataSet
 from runtime.readers.part import Part, Request
 from runtime.readers.store import Store, blame
@@ -46,10 +47,8 @@ def open_data(source: Source, request: Request) -> tuple[DataSet, tuple[Path, ..
         parts, paths, outputs = list[Part](), list[Path](), list[Path]()
         for file in _inputs_among(files, opener, outputs) if not request.by_names else files:
             if request.origin is None and not request.by_names:
-                origin = place.origin_of(
-                    [*request.meaning.place, *(parts[0].grid.place if parts else ())]
-                )
-                request = dataclasses.replace(request, origin=origin)
+                marks = [*request.meaning.place, *(parts[-1].grid.place if parts else ())]
+                request = dataclasses.replace(request, origin=place.origin_of(marks))
             store = opener(file)
             with blame(file):
                 try:
@@ -69,7 +68,7 @@ def _inputs_among(
 ) -> Iterator[Path]:
     """Our own outputs go to `outputs`, unless there is nothing else."""
     for file in files:
-        if layouts.is_output(opener(file)):
+        if is_output(opener(file)):
             outputs.append(file)
         else:
             yield file

@@ -10,7 +10,7 @@ import numpy as np
 
 from runtime.errors import InputError
 from runtime.meaning import Meaning
-from runtime.readers import matching, place, sources
+from runtime.readers import grouping, matching, place, sources
 from runtime.readers.calendars import Months
 from runtime.readers.coordinates import Coordinate, Step, load
 from runtime.readers.data_set import DataSet
@@ -162,7 +162,7 @@ class Trajectories:
         for name, reason in self.left_out.items():
             # With fields named, the rest go without saying. `runtime.info` lists them all.
             unnamed = not (request.spec or request.fields) and name in self._data.first.gridded
-            if unnamed or reason == sources.OUR_OUTPUT or reason == "it has no time axis":
+            if unnamed or reason in (sources.OUR_OUTPUT, grouping.STATIC_FILE):
                 notes.append(f"{name} is not read: {reason}.")
         return tuple(notes)
 
@@ -170,7 +170,10 @@ class Trajectories:
     def problems(self) -> tuple[str, ...]:
         """What `ignore_coordinates` has let pass."""
         data = self._data
-        return (*data.problems, *matching.model_problems(data.first, self._step, data.request.spec))
+        return (
+            *data.problems,
+            *matching.model_problems(data.placed, self._step, data.request.spec),
+        )
 
     def first_gaps(self) -> list[str]:
         """What is wrong with the first frame, so that the user hears of land with all the rest."""
@@ -208,7 +211,7 @@ class Trajectories:
                 data = dataclasses.replace(again, _rows=self._rows, _frames=self._frames)
         problems = [
             *data._data.problems,
-            *matching.model_problems(data._data.first, data._step, spec),
+            *matching.model_problems(data._data.placed, data._step, spec),
         ]
         if problems and not request.ignore_coordinates:
             raise InputError(
