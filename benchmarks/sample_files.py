@@ -9,6 +9,7 @@ import h5netcdf
 import h5py
 import numpy as np
 import scipy.io
+import xarray
 import zarr
 
 DIMS = ("trajectory", "time", "channel", "x", "y")
@@ -53,6 +54,18 @@ def _netcdf3(path: Path, data: np.ndarray) -> None:
         for name, length in zip(DIMS, data.shape, strict=True):
             file.createDimension(name, length)
         file.createVariable("u", "f", DIMS)[:] = data
+
+
+def _climate(path: Path, data: np.ndarray) -> None:
+    """With units, dates and a place on the Earth."""
+    dims, units = (
+        ("time", "lon", "lat"),
+        ("hours since 2000-01-01", "degrees_east", "degrees_north"),
+    )
+    axes = zip(dims, units, (data.shape[1], *data.shape[3:]), strict=True)
+    coordinates = {dim: (dim, np.arange(float(n)), {"units": unit}) for dim, unit, n in axes}
+    field = ("run", *dims), data[:, :, 0], {"units": "K"}
+    xarray.Dataset({"u": field}, coordinates).to_netcdf(path, engine="h5netcdf")
 
 
 def _matlab73(path: Path, data: np.ndarray) -> None:
@@ -100,6 +113,7 @@ FORMS: dict[str, tuple[str, Callable[[Path, np.ndarray], object]]] = {
     "HDF5, compressed": (".h5", _filled(empty_hdf5, compression="gzip", compression_opts=1)),
     "NetCDF-4": (".nc", _filled(empty_netcdf4)),
     "NetCDF-3": (".nc", _netcdf3),
+    "NetCDF-4 with coordinates": (".nc", _climate),
     "MATLAB 5": (".mat", lambda path, data: scipy.io.savemat(path, {"data": data})),
     "MATLAB 7.3": (".mat", _matlab73),
     "Zarr": (".zarr", _zarr),

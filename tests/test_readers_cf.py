@@ -220,3 +220,10 @@ def test_the_pages_of_a_classic_file_are_let_go(monkeypatch):
         np.testing.assert_array_equal(data[0, frame], as_read(globe().rain)[0, frame])
         mapped.append(str(Path("classic.nc").resolve()) in Path("/proc/self/maps").read_text())
     assert mapped.count(False) == 3
+
+
+def test_a_variable_keeps_its_own_level_in_an_opened_file():
+    data = globe().assign(tas=globe().rain, height=((), 2.0, {"units": "m"}))
+    data.tas.attrs["coordinates"] = "height"
+    data.to_netcdf("a.nc")
+    assert read("a.nc").levels == read(xr.load_dataset("a.nc")).levels == ("", "2 m")

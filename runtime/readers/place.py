@@ -60,7 +60,7 @@ def slopes(values: np.ndarray, circular: bool = True) -> tuple[np.ndarray, np.nd
         steps = np.diff(sample, axis=axis)
         steps = (wrapped(steps) if circular else steps)[np.isfinite(steps)] / stride
         found.append(np.median([steps, np.abs(steps)], axis=1) if steps.size else (0.0, 0.0))
-    signed, sizes = np.transpose(found)
+    signed, sizes = np.array(found).T
     return np.where(np.abs(signed) > sizes / 2, signed, 0), sizes  # round a pole there is no sign
 
 

@@ -41,8 +41,12 @@ class XarrayStore(Store):
             array = xr.coders.CFTimedeltaCoder().encode(array.to_base_variable().compute())
         moved = {k: encoding[k] for k in (*values.PACKING, *LINKS) if encoding.get(k) is not None}
         attrs = {str(key): plain(value) for key, value in (moved | array.attrs).items()}
+        # xarray shares every coordinate among all variables, and remembers whose each was.
+        claims = (v.encoding.get("coordinates") or "" for v in dataset.variables.values())
+        others = set(" ".join(claims).split()) if "dtype" in encoding else set()
+        others -= set(str(attrs.get("coordinates", "")).split())
         beside = [n for n, c in dataset.coords.variables.items() if set(c.dims) <= set(array.dims)]
-        if beside := [str(n) for n in beside if n not in dataset.dims]:
+        if beside := [str(n) for n in beside if n not in dataset.dims and n not in others]:
             attrs["coordinates"] = " ".join(beside)
         dtype = array.dtype if isinstance(array.dtype, np.dtype) else np.dtype(object)
         stored = np.dtype(encoding.get("dtype", dtype)) if dtype.kind in "fiu" else dtype
