@@ -11,7 +11,7 @@ from runtime.readers.dimensions import Dimensions
 from runtime.readers.fields import MOST_CHANNELS, Field, size
 from runtime.readers.part import Request
 from runtime.readers.roles import CHANNEL, SPACE, TIME, TRAJECTORY, Order, on_earth, usual_role
-from runtime.readers.store import Store, Variable
+from runtime.readers.store import EMPTY_UNITS, Store, Variable
 
 BOUNDS = "it holds the bounds of {}"
 COORDINATE = "it is a coordinate that is not needed"
@@ -136,6 +136,7 @@ class Candidates:
         strides = {
             d: math.prod(map(axes.lengths.__getitem__, runs[i + 1 :])) for i, d in enumerate(runs)
         }
+        units = variable.text("units") or variable.text(EMPTY_UNITS) * self.request.by_names
         relabelled = self.name == "py-pde" or bool(self.request.axes and any(levels))
 
         def each(*options: list[str]) -> tuple[str, ...]:
@@ -145,7 +146,7 @@ class Candidates:
             variable,
             own,
             each(list(variable.labels), names),
-            each(axes.texts("units", "channel_units"), [variable.text("units")] * count),
+            each(axes.texts("units", "channel_units"), [units] * count),
             each(axes.texts("channel_level"), levels),
             tuple(strides.get(dim, 0) for dim in variable.dims) if len(runs) > 1 else (),
             relabelled and len(self.pool) == 1,

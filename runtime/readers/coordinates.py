@@ -10,13 +10,13 @@ import numpy as np
 from runtime.readers import calendars, units, values
 from runtime.readers.calendars import Months
 from runtime.readers.roles import on_earth
-from runtime.readers.store import Index, Store, Variable, texts
+from runtime.readers.store import EMPTY_UNITS, Index, Store, Variable, texts
 
 TOLERANCE = 0.01  # of a step: solvers write a little late, and some years have a leap day
 MEAN_MONTH = 365.2425 / 12  # days
 # These speak of the stored numbers, or of variables that are not carried on.
 NOT_CARRIED = {*values.PACKING, "bounds", "climatology", "actual_range", "coordinates"}
-NOT_CARRIED |= {"sample_varying", "time_varying"}
+NOT_CARRIED |= {"sample_varying", "time_varying", EMPTY_UNITS}
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +71,9 @@ class Step:
 def load(store: Store, variable: Variable, index: Index = ()) -> Coordinate:
     stored = store.read(variable.name, index) if variable.values is None else variable.values
     kinds = (str, int, float, list) if "grid_mapping_name" in variable.attrs else (str, int, float)
-    attrs = {k: v for k, v in variable.attrs.items() if k not in NOT_CARRIED and type(v) in kinds}
+    attrs = {
+        k: v for k, v in variable.attrs.items() if k not in NOT_CARRIED and isinstance(v, kinds)
+    }
     if stored.dtype.kind in "SUO":  # dates as text, which in WRF have a _ before the hour
         stored = np.array([text.replace("_", "T").rstrip("Z") for text in texts(stored)], "M8[s]")
     if stored.dtype.kind in "mM":

@@ -11,7 +11,7 @@ import numpy as np
 
 from runtime.errors import InputError
 from runtime.readers import values
-from runtime.readers.store import Index, Store, Variable, natural, plain
+from runtime.readers.store import EMPTY_UNITS, Index, Store, Variable, natural, plain
 
 # Each open dataset has its own chunk cache, so these two bound the memory of an open file.
 OPEN_DATASETS, CHUNK_CACHE_BYTES = 16, 2**20
@@ -65,6 +65,8 @@ class Hdf5Store(Store):
             with contextlib.suppress(OSError, TypeError):  # of a type that NumPy lacks
                 if not isinstance(value := stored[key], h5py.Empty):
                     found[key] = plain(value)
+                elif key == "units":
+                    found[EMPTY_UNITS] = str(value)
         return found
 
     def variable(self, name: str) -> Variable:

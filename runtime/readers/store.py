@@ -15,6 +15,7 @@ import numpy as np
 from runtime.errors import InputError, RolloutError
 
 Index = tuple[slice, ...]
+EMPTY_UNITS = "_EmptyUnits"  # our attribute for what release 0.3 made of a units of no length
 
 
 @dataclass(frozen=True, eq=False)
