@@ -3,6 +3,7 @@
 from runtime import interrupts  # noqa: F401  (first, since the other imports take time)
 from runtime.engine import Engine
 from runtime.errors import DeviceError, DivergedError, EngineError, InputError, RolloutError
+from runtime.meaning import Meaning
 from runtime.readers import Trajectories, read
 from runtime.results import Result, Settings, Window
 from runtime.runs import forecast
@@ -18,6 +19,7 @@ __all__ = [
     "Engine",
     "EngineError",
     "InputError",
+    "Meaning",
     "OldCalibrationWarning",
     "Piece",
     "Result",

@@ -1,6 +1,7 @@
 """The controller: opens an engine, and drives the core's window loop."""
 
 import ctypes
+import hashlib
 import itertools
 import math
 import os
@@ -17,10 +18,12 @@ import numpy as np
 from runtime import _core, backends, bundled
 from runtime.errors import DeviceError, DivergedError, InputError
 from runtime.inputs import read_contexts, read_frames_and_seed, read_ids, read_members, whole_number
+from runtime.readers import Trajectories
 from runtime.results import Result, Settings, Window, report_columns
 from runtime.spec import Spec
 from runtime.stream import Sink, State, Stream
 from runtime.trust import OldCalibrationWarning, Withheld
+from runtime.writers.labels import Labels
 
 DEFAULT_FRAMES = 97
 GPU_ROWS = 512  # enough to fill any GPU; more would only take memory
@@ -57,6 +60,7 @@ class Engine:
         file = _core.EngineFile(os.fsencode(self.path))
         self.kind = file.kind
         self.spec = Spec.of(file)
+        self.sha256 = hashlib.sha256(file.data).hexdigest()
         self.threads = (
             backends.default_threads()
             if threads is None
@@ -112,7 +116,8 @@ class Engine:
     ) -> Result:
         """Forecast `frames` frames of each trajectory in `context`, on the host or on the GPU.
 
-        `context` is (trajectory, time, channel, x, y) in physical units. `ids` name the
+        `context` is (trajectory, time, channel, x, y) in physical units, or what `runtime.read`
+        gives, or an xarray object, which is read as its file would be. `ids` name the
         trajectories' noise, and default to their indices. Trajectories with one id and different
         `members` form an ensemble. `progress` is told how many more frames are done.
         If any forecast turns non-finite, `DivergedError` is raised once all are done.
@@ -121,6 +126,13 @@ class Engine:
         rule = self._step_rule(tau, step, samples, ddim_steps, short_windows)
         contexts = read_contexts(context, self.spec, given, self._device)
         names = read_ids(ids, contexts.count), read_members(members, contexts.count)
+        observed, settings = contexts.observed, _settings(rule, samples)
+        run = self.describe_run(observed, contexts.given, frames, 1, seed, settings)
+        labels = (
+            Labels.of(observed, self.spec, run)
+            if observed
+            else Labels.of_array(self.spec, contexts.given, run)
+        )
         count = min(self._slots(batch, samples), contexts.count)
         shape = (contexts.count, frames, *self.spec.frame_shape)
         _check_room(shape, self._device if contexts.on_gpu else _core.open_cpu())
@@ -139,6 +151,7 @@ class Engine:
             ddim_steps=rule.ddim_steps,
             samples=int(samples),
             short_windows=rule.short_windows,
+            labels=labels,
             **report_columns(reports),
         )
         if not result.step.all():
@@ -246,9 +259,31 @@ class Engine:
     ) -> Settings:
         """What a rollout with these keywords would use. It refuses what that would refuse."""
         rule = self._step_rule(tau, step, samples, ddim_steps, short_windows)
-        return Settings(
-            rule.tau, rule.fixed_step or None, int(samples), rule.ddim_steps, rule.short_windows
-        )
+        return _settings(rule, samples)
+
+    def describe_run(
+        self,
+        data: Trajectories | None,
+        given: int,
+        frames: int,
+        ensemble: int,
+        seed: int,
+        settings: Settings,
+    ) -> dict[str, Any]:
+        """The attributes of an output."""
+        return {
+            "source": "diffusion-rollout",
+            "engine": self.path.name,
+            "engine_sha256": self.sha256,
+            "input": data.paths[0].name if data and data.paths else None,
+            "backend": self.backend,
+            "device": self.device.partition(":")[0],
+            "given": given,
+            "frames": frames,
+            "ensemble": ensemble,
+            "seed": seed,
+            **vars(settings),
+        }
 
     def denoise(self, context: np.ndarray, x: np.ndarray, level: float) -> np.ndarray:
         """One network call in normalised units, with the ONNX graph's inputs and output.
@@ -304,6 +339,11 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
+
+
+def _settings(rule: _core.StepRule, samples: int) -> Settings:
+    step = rule.fixed_step or None
+    return Settings(rule.tau, step, int(samples), rule.ddim_steps, rule.short_windows)
 
 
 def _check_room(shape: tuple[int, ...], device: _core.Device) -> None:

@@ -30,6 +30,5 @@ def summarise(writer: Writer, start: int) -> None:
     for times in contents.blocks(record.done):
         with np.errstate(all="ignore"):  # a member may have diverged
             found = mean_and_spread(writer.read("frames", row, times) for row in rows)
-        blocks = dict(zip(OF_ENSEMBLES, found, strict=True))
-        record = writer.write(start, times.start, blocks, record._replace(done=times.stop))
-        writer.vouch(contents.rows + start, record)
+        writer.write(start, times.start, dict(zip(OF_ENSEMBLES, found, strict=True)))
+        writer.vouch(contents.rows + start, record._replace(done=times.stop))

@@ -13,6 +13,7 @@ from runtime.meaning import Landmarks
 from runtime.readers import formats, place
 from runtime.readers.coordinates import Step
 from runtime.readers.roles import SPACE
+from runtime.trust import Withheld
 
 ENGINE_SUFFIXES = (".onnx", ".kernels", ".plan", ".safetensors")
 
@@ -80,12 +81,17 @@ def engine_lines(found: dict[str, Any]) -> Lines:
     if found["system"]:
         yield "system", found["system"]
     yield "grid", "{}×{}".format(*found["grid"])
-    meaning = found.get("meaning") or {}
+    meaning = found["meaning"] or {}
     for i, name in enumerate(found["channels"]):
         name = channel_title(meaning, name, i)
         text = f"{name}: mean {found['mean'][i]:.4g}, deviation {found['std'][i]:.4g}"
         if found["minimum"] and found["maximum"]:
             text += f", trained on {found['minimum'][i]:.4g} to {found['maximum'][i]:.4g}"
+        text += (
+            ", constant"
+            if i in found["constant"]
+            else ", never negative" * (i in found["nonnegative"])
+        )
         yield "channel", text
     yield from sampling_lines(found | meaning)
     mask = ", causal" * found["causal"]
@@ -96,6 +102,10 @@ def engine_lines(found: dict[str, Any]) -> Lines:
     for entry in found["calibrations"]:
         text = f"{Calibration(**entry).rule} at {entry['ddim_steps']} DDIM steps"
         yield "calibration", f"{text}, tolerance {entry['tolerance']:.3g}"
+        if Calibration(**entry).is_outdated:
+            yield "trust", f"none: {Withheld.OLD_CALIBRATION.text}"
+        elif not entry["hindcast_limits"]:
+            yield "trust", f"none: {Withheld.UNCALIBRATED.text}"
     if not found["calibrations"]:
         yield "calibration", "none, so steps are fixed and no frame is trusted"
     if found["targets"]:

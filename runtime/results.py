@@ -1,9 +1,16 @@
 """What a rollout returns."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+from runtime.errors import InputError
+
+if TYPE_CHECKING:
+    import xarray
+
+    from runtime.writers.labels import Labels
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,16 @@ class Result:
     samples: int
     short_windows: bool  # whether windows stopped short after small steps
     withheld: np.ndarray  # why the frame is not trusted, as the value of a `Withheld`; 0 if it is
+    labels: "Labels" = field(repr=False, compare=False)  # the input's names, dates and grid
+
+    def to_xarray(self) -> "xarray.Dataset":
+        """What a `.nc` output holds, with a variable for each field. The frames are not copied."""
+        from runtime.writers.contents import OF_ROLLOUTS
+        from runtime.writers.datasets import to_dataset
+
+        if not isinstance(self.frames, np.ndarray):
+            raise InputError("the frames are on the GPU; to_xarray needs a context in host memory")
+        return to_dataset({name: getattr(self, name) for name in OF_ROLLOUTS}, self.labels)
 
     @property
     def strayed(self) -> np.ndarray:

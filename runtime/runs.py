@@ -25,6 +25,7 @@ from runtime.tally import Tally
 from runtime.trust import Withheld
 from runtime.writers import Contents, Labels, Unfinished, Writer
 from runtime.writers.contents import BLOCK_VALUES, OF_ROLLOUTS
+from runtime.writers.unfinished import FORMAT
 
 OLD_RUN = (
     "An earlier release began {output}, with no hindcast. The frames that are added now are not "
@@ -34,7 +35,7 @@ OLD_RUN = (
 
 def forecast(
     engine: Engine,
-    data: Trajectories | np.ndarray,
+    data: Any,
     output: str | os.PathLike[str],
     frames: int = DEFAULT_FRAMES,
     *,
@@ -46,7 +47,8 @@ def forecast(
 ) -> Tally:
     """Write what `python -m runtime.rollout` would, with keywords that mirror its flags.
 
-    The ranks of `comm`, an mpi4py communicator, share the work, and all must make this call.
+    `data` is anything in host memory or in files that `Engine.rollout` takes. The ranks of `comm`,
+    an mpi4py communicator, share the work, and all must make this call.
     """
     run = Run(engine, data, frames, ranks=Ranks(comm), **keywords)
     with run.writing(Path(output), overwrite, resume):
@@ -68,7 +70,7 @@ class Run:
     def __init__(
         self,
         engine: Engine,
-        data: Trajectories | np.ndarray,
+        data: Any,
         frames: int,
         *,
         given: int | None = None,
@@ -78,38 +80,29 @@ class Run:
         ranks: Ranks = ALONE,
         **sampling: Any,
     ) -> None:
+        data = readers.read(data, engine.spec) if readers.is_xarray(data) else data
         if np.ma.is_masked(data):
             raise InputError("the input has masked values; the model needs one in every cell")
         data = data if isinstance(data, Trajectories) else np.asarray(data)
-        first = first_frame(data.shape, engine.spec, given)
-        self.data = readers.wrap(data if data.ndim == 5 else data[None])
-        self.data.check_against(engine.spec)
+        first_frame(data.shape, engine.spec, given)
         self.engine, self.ranks, self.batch, self.sampling = engine, ranks, batch, sampling
-        self.given = first + engine.spec.context
-        self.contexts = self.data.view(time=slice(first, self.given))
-        frames, self.seed = read_frames_and_seed(frames, seed)
+        self._frames, self.seed = read_frames_and_seed(frames, seed)
         self.settings = engine.settings(**sampling)
-        self.contents = Contents(
-            len(self.data),
-            whole_number("ensemble", ensemble, 1, ensembles.MAX_MEMBERS),
-            frames,
-            engine.spec.frame_shape,
-        )
-        self.rows = ranks.share(self.contents.rows)
+        self._members = whole_number("ensemble", ensemble, 1, ensembles.MAX_MEMBERS)
+        self._given = given
         self._unfinished: Unfinished | None = None
+        self._take(readers.wrap(data if data.ndim == 5 else data[None]).matched_to(engine.spec))
 
-    @functools.cached_property
-    def labels(self) -> Labels:
-        with self.engine.path.open("rb") as file:
-            checksum = hashlib.file_digest(file, "sha256").hexdigest()
-        run = {
-            "source": "diffusion-rollout",
-            "engine": self.engine.path.name,
-            "engine_sha256": checksum,
-            "input": self.data.paths[0].name if self.data.paths else None,
-            **self._choices(),
-        }
-        return Labels.of(self.data.view(time=slice(self.given)), self.engine.spec, run)
+    def _take(self, data: Trajectories) -> None:
+        spec = self.engine.spec
+        first = first_frame(data.shape, spec, self._given)
+        self.data, self.given = data, first + spec.context
+        self.contexts = data.view(time=slice(first, self.given))
+        self.contents = Contents(len(data), self._members, self._frames, spec.frame_shape)
+        self.rows = self.ranks.share(self.contents.rows)
+        choices = self.given, self._frames, self._members, self.seed, self.settings
+        run = self.engine.describe_run(data, *choices)
+        self.labels = Labels.of(data.view(time=slice(self.given)), spec, run)
 
     @contextmanager
     def writing(self, output: Path, overwrite: bool, resume: bool) -> Iterator[str]:
@@ -118,13 +111,17 @@ class Run:
             raise InputError("a run is either resumed or overwritten; choose one")
         unfinished, inputs = Unfinished(output), [*self.data.paths, self.engine.path]
 
+        earlier = resume and not self.ranks.on_leader(unfinished.has_hindcasts)
+        if earlier:
+            self._take(self.data.by_names())
+
         def prepare(contexts: int) -> str:
-            identity = self._identity(contexts, self.labels)
+            identity = self._identity(contexts, self.labels, 1 if earlier else FORMAT)
             if stored := resume and unfinished.stored():
                 if bundled.replaces(self.engine.path, checksum := str(stored["run"].get("engine"))):
                     identity = self._earlier_identity(contexts, checksum)
                 unfinished.check_resumable(stored, identity)
-                return "" if unfinished.has_hindcasts() else OLD_RUN.format(output=output)
+                return OLD_RUN.format(output=output) if earlier else ""
             discarded = unfinished.has_work()
             unfinished.begin(self.contents, self.labels, identity, overwrite)
             if resume:
@@ -194,31 +191,22 @@ class Run:
                     watch(times.start, {name: writer.read(name, 0, times) for name in OF_ROLLOUTS})
         self.ranks.gather(None)
 
-    def _choices(self) -> dict[str, Any]:
-        return {
-            "backend": self.engine.backend,
-            "device": self.engine.device.partition(":")[0],
-            "given": self.given,
-            "frames": self.contents.frames,
-            "ensemble": self.contents.members,
-            "seed": self.seed,
-            **dataclasses.asdict(self.settings),
-        }
-
-    def _identity(self, contexts: int, labels: Labels) -> dict[str, Any]:
+    def _identity(self, contexts: int, labels: Labels, version: int) -> dict[str, Any]:
         """All that the output depends on. Files count by content, so they may be moved."""
-        read = json.dumps([contexts, labels.of_input()], sort_keys=True)
-        return {
-            "engine": labels.run["engine_sha256"],
-            "input": hashlib.sha256(read.encode()).hexdigest(),
-            **self._choices(),
-        }
+        read = json.dumps([contexts, labels.of_input(version)], sort_keys=True)
+        found = {**labels.run, "input": hashlib.sha256(read.encode()).hexdigest()}
+        del found["source"]
+        found["engine"] = found.pop("engine_sha256")
+        return found
 
     def _earlier_identity(self, contexts: int, checksum: str) -> dict[str, Any]:
         """With a bundled model's earlier file, which stated no time step or spacing."""
         spec = dataclasses.replace(self.engine.spec, time_step=None, spacing=())
-        given = self.data.view(time=slice(self.given))
-        return self._identity(contexts, Labels.of(given, spec, {"engine_sha256": checksum}))
+        given, run = (
+            self.data.view(time=slice(self.given)),
+            {**self.labels.run, "engine_sha256": checksum},
+        )
+        return self._identity(contexts, Labels.of(given, spec, run), 1)
 
     def _digest_contexts(self) -> int:
         """The ranks share the reading, and the sum does not depend on their number."""

@@ -68,7 +68,7 @@ class Share:
             if self.watch and row == 0:
                 self.watch(piece.time, blocks)
             if self.writer:
-                record = self.writer.write(row, piece.time, blocks, record)
+                self.writer.write(row, piece.time, blocks)
             if piece.diverged:
                 record = self._blank(row, record)
             # A frame may overflow a window before the core gives up, and makes no context.
@@ -92,5 +92,5 @@ class Share:
                     name: np.full((len(times), *self.contents.arrays[name].shape[2:]), value)
                     for name, value in AFTER_DIVERGENCE.items()
                 }
-                record = self.writer.write(row, times.start, blocks, record)
+                self.writer.write(row, times.start, blocks)
         return record._replace(done=self.contents.frames)

@@ -9,6 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from runtime import _core
+from runtime.errors import EngineError
+from runtime.meaning import Meaning
 
 # The name of the metadata entry, and the first key in it, whose value is the format version.
 KEY = "diffusion_rollout"
@@ -78,6 +80,8 @@ class Spec:
     # under zero.
     constant: tuple[int, ...] = ()
     nonnegative: tuple[int, ...] = ()
+    # The data's units, levels and place. None for a model that an earlier release trained.
+    meaning: Meaning | None = None
 
     @property
     def frame_shape(self) -> tuple[int, int, int]:
@@ -120,7 +124,13 @@ class Spec:
     def from_dict(cls, stored: dict[str, Any]) -> Self:
         entries = stored.get("calibrations", ())
         calibrations = [Calibration(**known_fields(Calibration, entry)) for entry in entries]
-        return cls(**known_fields(cls, stored | {"calibrations": calibrations}))
+        meaning = None if stored.get("meaning") is None else Meaning.from_dict(stored["meaning"])
+        if meaning and not {len(meaning.units), len(meaning.levels)} <= {
+            0,
+            len(stored["channels"]),
+        }:
+            raise EngineError("its 'meaning' needs units and levels for each channel, or for none")
+        return cls(**known_fields(cls, stored | {"calibrations": calibrations, "meaning": meaning}))
 
     @classmethod
     def of(cls, file: _core.EngineFile) -> Self:

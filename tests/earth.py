@@ -1,7 +1,5 @@
 """Small data sets on the Earth, and models that remember them."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 
@@ -41,14 +39,7 @@ def model_of(source, **options):
     count = data.shape[2]
     names = data.channels or tuple(f"channel_{index}" for index in range(count))
     facts = {key: getattr(data, key) for key in ("time_step", "time_units", "spacing", "meaning")}
-    return Remembering(
-        data.shape[3:], names, 2, 4, (0.0,) * count, (99.0,) * count, ddim_steps=1, **facts
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class Remembering(Spec):
-    meaning: object = None
+    return Spec(data.shape[3:], names, 2, 4, (0.0,) * count, (99.0,) * count, ddim_steps=1, **facts)
 
 
 def refused(*arguments, **options):

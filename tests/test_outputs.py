@@ -7,7 +7,6 @@ import json
 import os
 import tracemalloc
 import zipfile
-import zlib
 from pathlib import Path
 
 import h5py
@@ -16,7 +15,6 @@ import pytest
 
 import runtime
 from runtime.writers import SUFFIXES
-from runtime.writers.numpy_files import joined_crc
 from tests import toy_rollout
 from tests.commands import refusal, succeed
 from tests.denoisers import write_bare_engine
@@ -196,14 +194,6 @@ def test_memory_does_not_grow_with_the_run(toy, monkeypatch):
     usual = peak(2, 40)
     for larger in (peak(40, 40), peak(2, 800)):
         assert larger - usual < os.path.getsize("out.npz") / 20
-
-
-def test_checksums_join():
-    rng = np.random.default_rng(0)
-    for length in (1, 2, 255, 4096, 100_003):
-        head, *parts = (rng.bytes(n) for n in (7, length, length, length))
-        joined = joined_crc(zlib.crc32(head), map(zlib.crc32, parts), length)
-        assert joined == zlib.crc32(head + b"".join(parts))
 
 
 def test_python_callers_are_refused_as_the_command_is(toy):

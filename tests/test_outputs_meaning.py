@@ -1,6 +1,7 @@
 """Outputs carry on the input's dates and hold its grid, and `to_xarray` gives what they hold."""
 
 import os
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -23,9 +24,7 @@ def in_tmp_path(tmp_path, monkeypatch):
 
 
 def engine_of(data):
-    engine = toy_rollout.open_engine(write_bare_engine(Path("toy.onnx"), spec := model_of(data)))
-    engine.spec = spec
-    return engine
+    return toy_rollout.open_engine(write_bare_engine(Path("toy.onnx"), model_of(data)))
 
 
 def forecast(data, frames=14, learnt=None, **keywords):
@@ -34,7 +33,24 @@ def forecast(data, frames=14, learnt=None, **keywords):
     runtime.forecast(engine, runtime.read(data), "out.nc", frames, overwrite=True, **keywords)
     saved = xr.load_dataset("out.nc", decode_coords="all")
     np.testing.assert_array_equal(runtime.read("out.nc", engine.spec), saved.frames)
+    if "ensemble" not in keywords:
+        source = runtime.read(data) if isinstance(data, str) else data
+        found = engine.rollout(source, frames, **keywords).to_xarray()
+        assert_same(found, saved)
+        np.testing.assert_array_equal(runtime.read(found, engine.spec), saved.frames)
     return saved
+
+
+def assert_same(found, saved):
+    labels = [name for name in saved.coords if name.startswith("channel")]
+    names = saved.channel.values.tolist()
+    fields = {name: saved.frames.sel(channel=name) for name in names}
+    fields = {name: field.drop_vars(labels) for name, field in fields.items()}
+    xr.testing.assert_equal(found, saved.drop_vars(["frames", *labels]).assign(fields))
+    assert found.attrs == saved.attrs
+    units = saved.channel_units.values.tolist() if "channel_units" in saved else [""] * len(names)
+    assert [found[name].attrs.get("units", "") for name in names] == units
+    assert all(found[name].attrs == saved[name].attrs for name in found.coords if name != "crs")
 
 
 @pytest.mark.parametrize("calendar", ["standard", "noleap", "360_day"])
@@ -120,3 +136,26 @@ def test_an_earlier_output_among_the_inputs_is_left_out(toy, suffix):
     np.testing.assert_array_equal(runtime.read("set"), toy.start)
     os.remove("set/start.npy")
     assert runtime.read("set").shape[:2] == (3, 23)
+
+
+def test_a_data_array_is_read_by_the_names_of_its_dimensions():
+    values_, dims = values(2, 3, 1, 6, 6), ("trajectory", "time", "channel", "x", "y")
+    array = xr.DataArray(values_, {"time": [0.0, 0.5, 1.0]}, dims)
+    engine, turned = engine_of(array), array.transpose(..., "y", "x")
+    expected = engine.rollout(values_, 5)
+    np.testing.assert_array_equal(engine.rollout(turned, 5).frames, expected.frames)
+    np.testing.assert_array_equal(next(engine.windows(turned[0], 5)).frames, expected.frames[0, :4])
+    runtime.forecast(engine, turned, "out.npy", 5)
+    np.testing.assert_array_equal(np.load("out.npy"), expected.frames)
+    with pytest.raises(runtime.InputError, match=r"time step is 1, and the model's is 0\.5"):
+        engine.rollout(array.assign_coords(time=2 * array.time))
+    bare = pickle.loads(pickle.dumps(expected)).to_xarray()  # as from a pool's worker
+    np.testing.assert_array_equal(bare.channel_0, expected.frames[:, :, 0])
+    assert bare.time.values.tolist() == [1.5, 2, 2.5, 3, 3.5]
+
+
+def test_a_field_may_have_the_name_of_one_of_our_arrays():
+    data = globe(name="step")
+    found = (result := engine_of(data).rollout(data, 3)).to_xarray()
+    np.testing.assert_array_equal(found.step, result.step)
+    np.testing.assert_array_equal(found.step_field, result.frames[:, :, 0])

@@ -14,13 +14,13 @@ from typing import Any
 
 import torch
 
-from runtime import cli, files, readers
+from runtime import Spec, cli, files, readers
 from runtime.errors import DeviceError, InputError
 from training import footprint, ranks
 from training.checkpoint import Checkpoint
 from training.model import Config
 from training.presets import DEFAULT_STEPS, Recipe
-from training.trainer import Trainer, has_bf16
+from training.trainer import Trainer, has_bf16, state_facts
 
 SAVE_SECONDS = 60
 SUFFIXES = (".safetensors",)
@@ -124,7 +124,15 @@ def sampling_of(args: argparse.Namespace, data: readers.Trajectories) -> dict[st
         "time_step": data.time_step or args.time_step,
         "time_units": data.time_units,
         "spacing": data.spacing or tuple(args.spacing or ()),
+        "meaning": data.meaning,
     }
+
+
+def read_data(args: argparse.Namespace, spec: Spec | None = None) -> readers.Trajectories:
+    """A run that an earlier release began goes on with the data as that release read it."""
+    state = state_path(args)
+    earlier = args.resume and state.exists() and state_facts(state)["settings"].get("format") == 1
+    return readers.from_arguments(args.data, args, spec, by_names=earlier)
 
 
 def state_path(args: argparse.Namespace) -> Path:

@@ -36,12 +36,20 @@ def channels_of(
 def sampling_of(
     args: argparse.Namespace, data: readers.Trajectories, parent: Checkpoint
 ) -> dict[str, Any]:
-    """The data's own time step and spacing. The model's hold only for the data that it knows."""
+    """The data's own steps and place. The model's hold only for the data that it knows."""
     found, spec = command.sampling_of(args, data), parent.spec
+    if spec.meaning is None:  # so its data was read as it learnt it, and must go on being so
+        found["meaning"] = None
     unstated = [
         name for name in ("time_step", "spacing") if getattr(spec, name) and not found[name]
     ]
-    if unstated and is_its_data(parent, data):
+    ours, theirs = found["meaning"], spec.meaning
+    unplaced = theirs and theirs.place and not ours.place
+    if (unstated or unplaced) and is_its_data(parent, data):
+        if theirs:
+            months = theirs.months if "time_step" in unstated else ours.months
+            place = ours.place or theirs.place
+            found["meaning"] = dataclasses.replace(ours, months=months, place=place)
         kept = [*unstated, *["time_units"] * ("time_step" in unstated)]
         return found | {name: getattr(spec, name) for name in kept}
     for name in unstated:
@@ -68,7 +76,7 @@ def main() -> None:
     parent = Checkpoint.load(args.model)
     if args.spectrum and min(parent.spec.grid) < 2:
         raise InputError("--spectrum needs at least two cells along each axis; leave it out")
-    data = readers.from_arguments(args.data, args, parent.spec)
+    data = command.read_data(args, parent.spec)
     recipe = dataclasses.replace(
         DISTILLATION,
         symmetries=tuple(parent.recipe.get("symmetries", ())),

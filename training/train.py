@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 
-from runtime import cli, readers
+from runtime import cli
 from runtime.errors import InputError
 from training.presets import PRESETS, SYMMETRIES, SYSTEMS, Recipe
 
@@ -30,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     command.check_output(args)
-    data = readers.from_arguments(args.data, args)
+    data = command.read_data(args)
     channels = tuple(
         args.channels or data.channels or (f"channel_{index}" for index in range(data.shape[2]))
     )

@@ -29,7 +29,7 @@ from training.presets import Recipe
 from training.ranks import Ranks
 
 STATE_KEY = "diffusion_rollout_training"
-STATE_FORMAT = 1
+STATE_FORMAT = 2  # format 1 read its data by names alone, and a run that it began goes on so
 VALIDATION_EXAMPLES = 32
 
 
@@ -53,6 +53,14 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return "bf16" in Path("/proc/cpuinfo").read_text()
+
+
+def state_facts(path: Path) -> dict[str, Any]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return json.loads((file.metadata() or {})[STATE_KEY])
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+        raise InputError(f"{path} is not a whole training state: {error}") from error
 
 
 class Trainer:
@@ -80,6 +88,7 @@ class Trainer:
         source = self.parent.spec if self.parent else self.statistics
         scale = source.mean, source.std
         self.fingerprints = Fingerprints.of(seen, scale)
+        self._format = STATE_FORMAT
         if self.parent and self.parent.fingerprints:
             self.fingerprints |= self.parent.fingerprints
         self.config, self.recipe, self.ranks, self.data_shape = config, recipe, ranks, data.shape
@@ -192,7 +201,7 @@ class Trainer:
         data = {
             "data": (self.data_shape, self.statistics),
             "model": self.parent and self.parent.recipe,
-            "format": STATE_FORMAT,
+            "format": self._format,
         }
         return json.loads(
             json.dumps(dataclasses.asdict(self.config) | dataclasses.asdict(self.recipe) | data)
@@ -213,11 +222,9 @@ class Trainer:
             partial.write_bytes(safetensors.torch.save(tensors, {STATE_KEY: json.dumps(facts)}))
 
     def load_state(self, path: Path) -> None:
-        try:
-            with safetensors.safe_open(path, "pt") as file:
-                facts = json.loads((file.metadata() or {})[STATE_KEY])
-        except (safetensors.SafetensorError, KeyError, ValueError) as error:
-            raise InputError(f"{path} is not a whole training state: {error}") from error
+        facts = state_facts(path)
+        if facts["settings"].get("format") == 1:
+            self._format = 1
         stored = dataclasses.asdict(Recipe()) | facts["settings"]
         if changed := [key for key, value in self._settings().items() if stored.get(key) != value]:
             raise InputError(

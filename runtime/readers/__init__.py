@@ -1,6 +1,7 @@
 """One lazy reader for every command. docs/data.md says which files it takes, and how."""
 
 import argparse
+import dataclasses
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,6 +33,7 @@ __all__ = [
 ]
 
 HELP = f"a {FORMATS} file, or a folder of them"
+Words = str | Sequence[str] | None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,9 +47,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def from_arguments(path: Path, args: argparse.Namespace, spec: Spec | None = None) -> Trajectories:
-    """`read` with the flags of `add_arguments`. Notes go to standard error."""
-    data = read(path, spec, args.axes, args.fields, ignore_coordinates=args.ignore_coordinates)
+def from_arguments(
+    path: Path, args: argparse.Namespace, spec: Spec | None = None, by_names: bool = False
+) -> Trajectories:
+    """`read` with the flags of `add_arguments`. Notes go to standard error.
+
+    `by_names` reads as release 0.3 did, to go on with a run that it began.
+    """
+    request = _request(spec, args.axes, args.fields, args.ignore_coordinates)
+    data = _read(path, dataclasses.replace(request, by_names=by_names))
     for note in (*data.notes, *(f"Going on although {text}." for text in data.problems)):
         print(note, file=sys.stderr)
     return data
@@ -56,8 +64,8 @@ def from_arguments(path: Path, args: argparse.Namespace, spec: Spec | None = Non
 def read(
     path: Any,
     spec: Spec | None = None,
-    axes: str | Sequence[str] | None = None,
-    fields: str | Sequence[str] | None = None,
+    axes: Words = None,
+    fields: Words = None,
     *,
     ignore_coordinates: bool = False,
 ) -> Trajectories:
@@ -66,10 +74,17 @@ def read(
     With an engine's `spec`, fields are matched to its channels and converted to its units, and the
     grid and the time step must be its own. The other arguments are the flags of the same names.
     """
+    return _read(path, _request(spec, axes, fields, ignore_coordinates))
+
+
+def _request(spec: Spec | None, axes: Words, fields: Words, ignore_coordinates: bool) -> Request:
     order = roles.parse_axes(axes) if axes else ()
-    request = Request(spec, order, tuple(roles.split(fields or ())), ignore_coordinates)
+    return Request(spec, order, tuple(roles.split(fields or ())), ignore_coordinates)
+
+
+def _read(path: Any, request: Request) -> Trajectories:
     data = Trajectories.open(sources.source_of(path), request)
-    if data.problems and not ignore_coordinates:
+    if data.problems and not request.ignore_coordinates:
         name = sources.IN_MEMORY if is_xarray(path) else path
         lines = [
             f"{name}: {'; '.join(data.problems)}. Resample the data; or, if that is close enough, "
@@ -85,4 +100,6 @@ def wrap(array: np.ndarray | Trajectories) -> Trajectories:
     """An array with the five axes, behind the same interface and checks as a file."""
     if isinstance(array, Trajectories):
         return array
+    if is_xarray(array):
+        return read(array)
     return Trajectories.open(Store("array", {"": array}), Request(None, roles.ROLES, ()))

@@ -116,7 +116,7 @@ def choose(
     """The channels to read, in the order of the engine, of `--fields` or of the file."""
     channels = [Channel(field, i, "") for field in fields for i in range(len(field.names))]
     channels = [c._replace(label=_label(c, n, len(fields))) for n, c in enumerate(channels)]
-    meaning = getattr(spec, "meaning", None)
+    meaning = spec.meaning if spec else None
     # A model with no `Meaning` knows an array's levels and components by their numbers.
     aliases = (_numbered, _named) if spec and not meaning else (_named, _numbered)
     names = engine_names(spec)

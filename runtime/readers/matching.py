@@ -99,7 +99,7 @@ def grid_problems(
 
 
 def model_problems(part: Part, time: Step | None, spec: Spec | None) -> list[str]:
-    meaning = getattr(spec, "meaning", None) or Meaning()
+    meaning = (spec and spec.meaning) or Meaning()
     stated = {marks.name.removeprefix(place.MAP): marks.units for marks in meaning.place}
     pairs = zip(SPACE, spec.spacing if spec else (), strict=False)
     steps = {role: Step(size, 0, stated.get(role, "")) for role, size in pairs}
@@ -112,6 +112,4 @@ def model_problems(part: Part, time: Step | None, spec: Spec | None) -> list[str
 def learnt_step(spec: Spec | None) -> Step | None:
     if not (spec and spec.time_step):
         return None
-    return Step(
-        spec.time_step, 0, spec.time_units, (getattr(spec, "meaning", None) or Meaning()).months
-    )
+    return Step(spec.time_step, 0, spec.time_units, (spec.meaning or Meaning()).months)

@@ -24,12 +24,12 @@ class Request:
 
     @property
     def meaning(self) -> Meaning:
-        return getattr(self.spec, "meaning", None) or Meaning()
+        return (self.spec and self.spec.meaning) or Meaning()
 
     @property
     def keeps_axes(self) -> bool:
         """A model with no `Meaning` learnt its axes by their usual names, or else as stored."""
-        return self.by_names or (bool(self.spec) and getattr(self.spec, "meaning", None) is None)
+        return self.by_names or (self.spec is not None and self.spec.meaning is None)
 
 
 @dataclass(frozen=True, eq=False)

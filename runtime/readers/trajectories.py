@@ -183,10 +183,16 @@ class Trajectories:
             return [str(error)]
         return []
 
-    def reopened(self, **changes: Any) -> Self:
-        """All of the same source, with another request."""
+    def _reopened(self, **changes: Any) -> Self:
+        """With another request. It is the same view, unless the frames are now joined otherwise."""
         request = dataclasses.replace(self._data.request, origin=None, **changes)
-        return self.open(self._source, request)
+        again = self.open(self._source, request)
+        same = again._data.shape == self._data.shape
+        return dataclasses.replace(again, _rows=self._rows, _frames=self._frames) if same else again
+
+    def by_names(self) -> Self:
+        """As release 0.3 read it, to go on with a run that it began."""
+        return self._reopened(by_names=True)
 
     def matched_to(self, spec: Spec) -> Self:
         """Data that was read with no `spec`, or with another, as this engine must get it."""
@@ -203,12 +209,9 @@ class Trajectories:
                 )
             first = self._data.first
             if first.main.dims or first.grid.place or any(self.units):
-                again = self.reopened(spec=spec)
-                if again._data.shape != self._data.shape:
-                    raise InputError(
-                        "this engine reads the data otherwise; pass engine.spec to read"
-                    )
-                data = dataclasses.replace(again, _rows=self._rows, _frames=self._frames)
+                data = self._reopened(spec=spec)
+            if data.shape != self.shape:
+                raise InputError("this engine reads the data otherwise; pass engine.spec to read")
         problems = [
             *data._data.problems,
             *matching.model_problems(data._data.placed, data._step, spec),
@@ -218,8 +221,6 @@ class Trajectories:
                 f"{'; '.join(problems)}. Resample the data, or read it with ignore_coordinates=True"
             )
         return data
-
-    check_against = matched_to
 
     def describe(self) -> dict[str, Any]:
         """How the data is read, in plain values. It reads one frame, to look for gaps."""

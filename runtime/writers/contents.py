@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-# Each array's type, and what it says. The order of each group is that of a record's checksums.
+# Each array's type, and what it says.
 OF_ROLLOUTS = {
     "frames": ("<f4", "predicted frames"),
     "uncertainty": ("<f4", "L2 norm of the samples' standard deviation, in normalised units"),

@@ -1,6 +1,6 @@
 """The kinds of output. A file lacks its signature until it is sealed, so no library opens it."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
@@ -11,18 +11,13 @@ from runtime.writers.numpy_files import Npy, Npz
 SUFFIXES = (".npy", ".npz", ".h5", ".nc")
 
 Offsets = Mapping[str, int]  # of each array's first byte in the file
-Checksums = Callable[[str], Iterable[int]]  # the CRC-32 of each row of an array
 
 
 class Format(Protocol):
-    needs_checksums: bool
-
     def create(self, path: Path, contents: Contents, labels: Labels) -> Offsets:
         """Lay the file out, with room for those of the arrays that it holds."""
 
-    def seal(
-        self, file: BinaryIO, contents: Contents, offsets: Offsets, checksums: Checksums
-    ) -> None:
+    def seal(self, file: BinaryIO, contents: Contents, offsets: Offsets) -> None:
         """Make the filled file readable. After a crash this is done again."""
 
 

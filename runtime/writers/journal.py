@@ -15,7 +15,7 @@ from runtime.stream import Piece
 from runtime.writers.shared_file import SharedFile
 
 SIZE = 64  # of a record, which so never crosses a disk's sector
-BODY = struct.Struct("<IfIIIIii4II8x")  # its own CRC-32 follows
+BODY = struct.Struct("<IfIIIIii16xI8x")  # its own CRC-32 follows
 NEVER = -1
 
 
@@ -28,7 +28,6 @@ class Record(NamedTuple):
     trusted: int = 0  # frames
     strayed: int = NEVER  # the first frame whose context had strayed
     diverged: int = NEVER  # the first frame that is not finite
-    checksums: tuple[int, ...] = (0, 0, 0, 0)  # of what each array holds so far, for .npz
     withheld: int = 0  # why its last frame is not trusted
 
     def after(self, piece: Piece) -> Self:
@@ -66,12 +65,10 @@ class Journal(SharedFile):
         stored = self.read(SIZE, SIZE * index)
         if stored != _checked(stored[: BODY.size]):
             return Record()
-        fields = BODY.unpack_from(stored)
-        return Record._make([*fields[:-5], fields[-5:-1], fields[-1]])
+        return Record._make(BODY.unpack_from(stored))
 
     def __setitem__(self, index: int, record: Record) -> None:
-        body = BODY.pack(*record[:-2], *record.checksums, record.withheld)
-        self.write(_checked(body), SIZE * index)
+        self.write(_checked(BODY.pack(*record)), SIZE * index)
 
 
 def _checked(body: bytes) -> bytes:

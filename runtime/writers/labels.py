@@ -35,7 +35,7 @@ class Clock:
         first, last = time.values[0].item(), time.values[-1].item()
         step = given.time_step or (last - first) / max(count - 1, 1)
         step = step or (spec.time_step if spec.time_units == time.units else None)
-        meaning, months = getattr(spec, "meaning", None), given.months
+        meaning, months = spec.meaning, given.months
         if meaning and spec.time_step and not meaning.months and given.time_step == spec.time_step:
             months = None  # a few even steps may fall on one day of the month by chance
         if not (step or months):
@@ -98,11 +98,11 @@ class Labels:
     @classmethod
     def of_array(cls, spec: Spec, given: int, run: Mapping[str, Any]) -> Self:
         """A bare array is taken to mean what the model's data did."""
-        meaning, none = getattr(spec, "meaning", None) or Meaning(), ("",) * len(spec.channels)
+        meaning, none = spec.meaning or Meaning(), ("",) * len(spec.channels)
         clock = Clock.by_model(spec, given)
         return cls(spec.channels, meaning.units or none, meaning.levels or none, clock, run)
 
-    def of_input(self, version: int = 1) -> list[Any]:
+    def of_input(self, version: int) -> list[Any]:
         """In plain values, to tell whether the input of an unfinished run has changed."""
         grid = {role: (c.values.tolist(), c.attrs) for role, c in self.grid.items()}
         clock = {"last": self.clock.last, "step": self.clock.step, "attrs": self.clock.attrs}

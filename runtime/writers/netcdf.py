@@ -19,8 +19,6 @@ from runtime.writers.labels import Labels
 
 
 class NetCdf:
-    needs_checksums = False
-
     def create(self, path: Path, contents: Contents, labels: Labels) -> Mapping[str, int]:
         # First, since HDF5 does not fail cleanly where files may not be so large.
         os.truncate(path, sum(array.nbytes for array in contents.arrays.values()))
@@ -40,7 +38,7 @@ class NetCdf:
             file.write(bytes(len(HDF5_SIGNATURE)))
         return offsets
 
-    def seal(self, file: BinaryIO, contents: object, offsets: object, checksums: object) -> None:
+    def seal(self, file: BinaryIO, contents: object, offsets: object) -> None:
         file.write(HDF5_SIGNATURE)
 
 

@@ -16,21 +16,17 @@ BLOCK_BYTES = 2**15
 
 
 class Npy:
-    needs_checksums = False
-
     def create(self, path: Path, contents: Contents, labels: Labels) -> Mapping[str, int]:
         frames = contents.arrays["frames"]
         os.truncate(path, len(_header(frames)) + frames.nbytes)
         return {"frames": len(_header(frames))}
 
-    def seal(self, file: BinaryIO, contents: Contents, offsets: object, checksums: object) -> None:
+    def seal(self, file: BinaryIO, contents: Contents, offsets: object) -> None:
         file.write(_header(contents.arrays["frames"]))
 
 
 class Npz:
     """An uncompressed zip archive, which `zipfile` writes around the arrays where they lie."""
-
-    needs_checksums = False
 
     def create(self, path: Path, contents: Contents, labels: Labels) -> Mapping[str, int]:
         offsets, end = {}, 0
@@ -40,9 +36,7 @@ class Npz:
         os.truncate(path, end)
         return offsets
 
-    def seal(
-        self, file: BinaryIO, contents: Contents, offsets: Mapping[str, int], checksums: object
-    ) -> None:
+    def seal(self, file: BinaryIO, contents: Contents, offsets: Mapping[str, int]) -> None:
         target: Any = _Around(file)
         with zipfile.ZipFile(target, "w") as archive:
             for name, array in contents.arrays.items():

@@ -11,12 +11,15 @@ from typing import Any
 from runtime import files
 from runtime.errors import InputError, RolloutError
 from runtime.writers import journal
-from runtime.writers.contents import OF_ENSEMBLES, OF_ROLLOUTS, Contents
+from runtime.writers.contents import OF_ROLLOUTS, Contents
 from runtime.writers.formats import SUFFIXES, format_of
 from runtime.writers.journal import Journal
 from runtime.writers.labels import Labels
 
-KEY, FORMAT = "diffusion_rollout_unfinished", 2  # format 1 had no hindcasts
+KEY, FORMAT = (
+    "diffusion_rollout_unfinished",
+    2,
+)  # format 1 had no hindcasts, and read by names alone
 SPARE_BYTES = 2**20  # for headers
 START_AGAIN = "--overwrite to start again"
 
@@ -142,17 +145,8 @@ class Unfinished:
         """Seal the whole output, and give it its name."""
         stored = self.stored()
         assert stored is not None
-        with contextlib.closing(Journal(self.journal)) as records, self.data.open("r+b") as file:
-
-            def checksums(name: str) -> Iterator[int]:
-                group, first = (
-                    (OF_ROLLOUTS, 0) if name in OF_ROLLOUTS else (OF_ENSEMBLES, contents.rows)
-                )
-                rows, place = range(contents.arrays[name].shape[0]), list(group).index(name)
-                return (records[first + row].checksums[place] for row in rows)
-
-            offsets = stored["offsets"][self.data.name]
-            format_of(self.output).seal(file, contents, offsets, checksums)
+        with self.data.open("r+b") as file:
+            format_of(self.output).seal(file, contents, stored["offsets"][self.data.name])
         _sync(self.data)
         # Under another name, so that nothing downstream takes it for a good forecast.
         name = files.unused_name(self.output, "diverged") if diverged else self.output

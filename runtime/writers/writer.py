@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import zlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
@@ -11,7 +10,6 @@ import numpy as np
 
 from runtime.errors import InputError
 from runtime.writers.contents import Contents
-from runtime.writers.formats import format_of
 from runtime.writers.journal import Journal, Record
 from runtime.writers.shared_file import SharedFile
 from runtime.writers.unfinished import Unfinished
@@ -35,7 +33,6 @@ class Writer:
             for file in self._files
             for name, offset in stored["offsets"][file.path.name].items()
         }
-        self._checksums = format_of(unfinished.output).needs_checksums
         self._pending: dict[int, Record] = {}
         self._lock, self._closing = threading.Lock(), threading.Event()
 
@@ -52,20 +49,13 @@ class Writer:
             self._thread.shutdown()
             self._committing.result()
 
-    def write(
-        self, row: int, time: int, blocks: Mapping[str, np.ndarray], record: Record
-    ) -> Record:
-        """Add to a row of each array of a group. Returns the record with its checksums."""
+    def write(self, row: int, time: int, blocks: Mapping[str, np.ndarray]) -> None:
+        """Add to a row of each of some arrays."""
         if self._committing.done():
             self._committing.result()
-        checksums = list(record.checksums)
-        for place, (name, block) in enumerate(blocks.items()):
+        for name, block in blocks.items():
             array, (file, offset) = self.contents.arrays[name], self.places[name]
-            block = np.ascontiguousarray(block, array.dtype)
-            file.write(block, offset + array.place(row, time))
-            if self._checksums:
-                checksums[place] = zlib.crc32(block.data, checksums[place])
-        return record._replace(checksums=tuple(checksums))
+            file.write(np.ascontiguousarray(block, array.dtype), offset + array.place(row, time))
 
     def vouch(self, index: int, record: Record) -> None:
         with self._lock:
