@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -52,6 +53,19 @@ def test_a_model_remembers_its_data(tmp_path, monkeypatch):
     with xr.open_dataset("out.nc") as saved:
         np.testing.assert_allclose(saved.frames[:, :, 0], expected.rain, atol=1e-3)
     assert "lies elsewhere" in refusal(*flags, "--input=north.nc")
+
+
+def test_bare_arrays_need_none_of_the_libraries_for_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("a.npy", read(globe(9)))
+    for name in ("xarray", "cf_xarray", "cf_units", "cftime", "h5netcdf", "hdf5plugin"):
+        monkeypatch.setitem(sys.modules, name, None)
+    shape = ["--preset=tiny", "--context=2", "--future=2", "--time-step=0.1"]
+    succeed("training.train", "--data=a.npy", "--output=a.safetensors", *shape, *BRIEFLY)
+    succeed("export", "a.safetensors", "--output=dit.onnx")
+    flags = ["--engine=dit.onnx", "--backend=onnxruntime", "--frames=2", "--output=out.npz"]
+    succeed("runtime.rollout", "--input=a.npy", *flags)
+    assert np.isfinite(np.load("out.npz")["frames"]).all()
 
 
 def test_the_meaning_is_stored_whole_and_is_small():

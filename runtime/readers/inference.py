@@ -74,7 +74,7 @@ def infer(variable: Variable, evidence: Evidence) -> Order:
         readings = fitting or readings
     if readings[0] in usual:
         return readings[0]
-    if belied and set(evidence.lengths) == {TIME, X} and len(variable.shape) < 4:
+    if belied and not spec and set(evidence.lengths) == {TIME, X} and len(variable.shape) < 4:
         raise InputError(
             f"{_shape(variable)} with coordinates for time and x alone, and the grid must be 2-D"
         )

@@ -139,12 +139,15 @@ class Contents:
         except InputError:
             return ()
         channels, *grid = (size(self.main, order, role) for role in (CHANNEL, *SPACE))
-        if LEAD in map(self.axes.role, self.main.dims) and channels == 1:  # starts as frames
+        if LEAD not in map(self.axes.role, self.main.dims):
+            fits = True
+        elif channels > 1:  # its lead times were channels
+            fits = len(spec.channels) % channels == 0
+        else:  # its starts were frames
             time = self.usual.coordinate(TIME, order)
             step = time and coordinates.step_of(time, TIME)
-            if not isinstance(step, Step) or step.differs(learnt_step(spec) or Step(0)):
-                return ()
-        return order if tuple(grid) == spec.grid and len(spec.channels) % channels == 0 else ()
+            fits = isinstance(step, Step) and not step.differs(learnt_step(spec) or Step(0))
+        return order if fits and tuple(grid) == spec.grid else ()
 
     def _evidence(self, axes: Dimensions) -> inference.Evidence:
         lengths, convention, request = dict[str, int](), self.arrays.convention, self.request
