@@ -14,6 +14,11 @@ LON, LAT = 45.0 * np.arange(8), 10.0 * np.arange(6) - 25
 EAST, NORTH = {"units": "degrees_east"}, {"units": "degrees_north"}
 
 
+@pytest.fixture(autouse=True)
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def values(*shape, seed=0):
     """Eighths, which every precision holds."""
     return np.random.default_rng(seed).integers(1, 999, shape) / 8

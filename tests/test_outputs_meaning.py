@@ -11,16 +11,20 @@ import runtime
 from tests import toy_rollout
 from tests.commands import succeed
 from tests.denoisers import write_bare_engine
-from tests.earth import EAST, LON, NORTH, globe, model_of, values, xr
+from tests.earth import (
+    EAST,
+    LON,
+    NORTH,
+    globe,
+    in_tmp_path,  # noqa: F401
+    model_of,
+    values,
+    xr,
+)
 from tests.test_readers_meaning import in_units, monthly, winds
 from tests.test_readers_sources import archive, wrf
 
 pytest.importorskip("h5netcdf")
-
-
-@pytest.fixture(autouse=True)
-def in_tmp_path(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def engine_of(data):

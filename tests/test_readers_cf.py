@@ -21,6 +21,7 @@ from tests.earth import (
     assert_reads,
     globe,
     hours,
+    in_tmp_path,  # noqa: F401
     model_of,
     refused,
     values,
@@ -28,11 +29,6 @@ from tests.earth import (
 )
 
 netCDF4 = pytest.importorskip("netCDF4")
-
-
-@pytest.fixture(autouse=True)
-def in_tmp_path(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def save_at_random(path, rng):

@@ -17,16 +17,12 @@ from tests.earth import (
     assert_reads,
     globe,
     hours,
+    in_tmp_path,  # noqa: F401
     model_of,
     refused,
     values,
     xr,
 )
-
-
-@pytest.fixture(autouse=True)
-def in_tmp_path(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def folder(*datasets):

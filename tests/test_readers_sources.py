@@ -18,6 +18,7 @@ from tests.earth import (
     assert_reads,
     globe,
     hours,
+    in_tmp_path,  # noqa: F401
     model_of,
     refused,
     values,
@@ -26,8 +27,7 @@ from tests.earth import (
 
 
 @pytest.fixture(autouse=True)
-def in_tmp_path(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def empty_folder(in_tmp_path):  # noqa: F811
     Path("set").mkdir()
 
 
