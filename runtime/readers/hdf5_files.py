@@ -24,6 +24,7 @@ class Hdf5Store(Store):
         self.path = path
         self._file = h5py.File(path, "r", rdcc_nbytes=CHUNK_CACHE_BYTES)
         self._node = functools.lru_cache(OPEN_DATASETS)(self._file.__getitem__)
+        self._members: dict[str, list[str]] = {}
         netcdf = "_NCProperties" in self._file.attrs or path.suffix.lower() in (".nc", ".nc4")
         super().__init__("NetCDF-4" if netcdf else "HDF5")
 
@@ -31,10 +32,12 @@ class Hdf5Store(Store):
         self._file.close()
 
     def members(self, group: str = "") -> list[str]:
-        node = self._file[group or "/"]
-        names = [name for name in node if not name.startswith("#")]  # MATLAB's own
-        ordered = node.id.get_create_plist().get_link_creation_order()
-        return names if ordered else sorted(names, key=natural)
+        if group not in self._members:
+            node = self._file[group or "/"]
+            names = [name for name in node if not name.startswith("#")]  # MATLAB's own
+            ordered = node.id.get_create_plist().get_link_creation_order()
+            self._members[group] = names if ordered else sorted(names, key=natural)
+        return self._members[group]
 
     def is_group(self, name: str) -> bool:
         return isinstance(self._file.get(name), h5py.Group)

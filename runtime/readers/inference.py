@@ -1,5 +1,6 @@
 """Works out which axis of an array is which, and refuses to guess between two readings."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -56,8 +57,11 @@ def infer(variable: Variable, evidence: Evidence) -> Order:
             f"{_shape(variable)} and a z coordinate, and the grid must be 2-D; save one level, "
             "or pass --axes to make each a channel"
         )
-    readings = _readings(variable, evidence)
     usual = _usual(variable, evidence)
+    if spec and usual and not evidence.lengths:  # a folder may have thousands of such files
+        with contextlib.suppress(InputError):
+            return _fitting_engine(variable, usual, evidence, spec)[0]
+    readings = _readings(variable, evidence)
     readings = [*usual, *(order for order in readings if order not in usual)]
     if not readings:
         raise InputError(
