@@ -185,7 +185,9 @@ def test_a_map_fixes_a_box_on_the_earth():
 
     model = model_of(mapped())
     assert_reads(mapped(), model, as_read(box().u))
-    assert "x runs from 90" in refused(mapped(LON + 90), model)
+    for shifted in (mapped(LON + 90), box(LON + 90)):
+        assert "x runs from 90" in refused(shifted, model)
+    assert_reads(mapped(LON + 90), model_of(box()), as_read(box().u))
     assert "meridian is -95, and the model's is 10" in refused(mapped(meridian=-95.0), model)
 
 
@@ -293,6 +295,9 @@ def test_a_model_of_an_earlier_release_gets_its_channels_as_it_learnt_them():
     expected = as_read(data.u[:, 0], data.u[:, 1])
     for names in (("u_0", "u_1"), ("channel_0", "channel_1"), ("low", "high")):
         assert_reads(data, earlier(model_of(data), channels=names), expected, axes="TCYX")
+    single = earlier(model_of(data, fields="u_1"), channels=("channel_0",))
+    assert_reads(data, single, expected[:, :, :1], fields="u_1")  # the level, as info names it
+    assert_reads(data, single, expected[:, :, 1:], fields="u_1", axes="TCYX")
     lead = ("lead_time", [6, 12], {"units": "hours"})
     archive = xr.Dataset(
         {"u": (("run", "time", "lead_time", *TYX[1:]), data.u.values[None].repeat(3, 0))},

@@ -149,7 +149,7 @@ class Candidates:
             each(axes.texts("units", "channel_units"), [units] * count),
             each(axes.texts("channel_level"), levels),
             tuple(strides.get(dim, 0) for dim in variable.dims) if len(runs) > 1 else (),
-            relabelled and len(self.pool) == 1,
+            relabelled,
         )
 
     def _channels(self, variable: Variable, own: Order) -> tuple[list[str], list[str]]:

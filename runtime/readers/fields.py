@@ -131,9 +131,10 @@ def choose(
 
     if wanted:
         picks = []
+        ways = aliases if any(field.relabelled for field in fields) else (_named, _numbered)
         for word in (word.strip("/") for word in wanted):
             spellings = (
-                [(*alias(c), *_spellings(c.field.variable)) for c in channels] for alias in aliases
+                [(*alias(c), *_spellings(c.field.variable)) for c in channels] for alias in ways
             )
             hits = next(filter(None, (_matching(word, known) for known in spellings)), [])
             if not hits and word.isdecimal() and int(word) < len(channels):
@@ -160,7 +161,8 @@ def choose(
         if all(len(hits) == 1 for hits in matches):
             return [channels[hits[0]] for hits in matches]
     count, labels = len(spec.channels), [channel.label for channel in channels]
-    unnamed = all(is_placeholder(c.name) or (c.field.relabelled and not meaning) for c in channels)
+    unnamed = all(is_placeholder(channel.name) for channel in channels)
+    unnamed |= not meaning and len(fields) == 1 and fields[0].relabelled
     refuse_left_out(() if wanted else names)
     if len(channels) == count and (count == 1 or not names or unnamed or wanted):
         return channels

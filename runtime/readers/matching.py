@@ -7,6 +7,7 @@ from runtime.errors import InputError
 from runtime.meaning import Landmarks, Meaning
 from runtime.readers import coordinates, place, units
 from runtime.readers.coordinates import Step
+from runtime.readers.fields import Channel
 from runtime.readers.part import Part
 from runtime.readers.place import Grid
 from runtime.readers.roles import SPACE
@@ -22,40 +23,41 @@ class Channels:
     def __init__(self, parts: Sequence[Part], count: int, meaning: Meaning) -> None:
         self.units, self.levels = (list(s or [""] * count) for s in (meaning.units, meaning.levels))
         self.conversions: Conversions = {}
-        self.notes: dict[str, None] = {}
+        self.notes: dict[str, None] = {}  # in order, each once
         self.problems: list[str] = []
-        whose = {key: ["the model's"] * count for key in ("units", "level")}
+        self._units_of, self._level_of = ["the model's"] * count, ["the model's"] * count
         for part in parts:
             for channel in part.channels:
-                slot = channel.slot
-                for key, wanted in (("units", self.units), ("level", self.levels)):
-                    if not wanted[slot]:
-                        wanted[slot], whose[key][slot] = (
-                            getattr(channel, key),
-                            f"that of {part.title}",
-                        )
-                ours, theirs = channel.units, self.units[slot]
-                if not _same_level(channel.level, self.levels[slot]):
-                    self.problems.append(
-                        f"{title_of(part, channel)} of {part.title} is at the level "
-                        f"{channel.level}, and {whose['level'][slot]} is at {self.levels[slot]}"
-                    )
-                if (found := units.conversion(ours, theirs)) is None:
-                    raise InputError(
-                        f"{part.title}: {title_of(part, channel)} is in {ours}, and "
-                        f"{whose['units'][slot]} is in {theirs}. No exact conversion is known; "
-                        "convert the field, or correct its units attribute"
-                    )
-                attrs = channel.field.variable.attrs
-                said = (attrs.get(key) for key in ("units_metadata", "standard_name", "long_name"))
-                if found[1] and DIFFERENCE.search(str([*said])):  # 1 K warmer is 1 °C warmer
-                    found = found[0], 0.0
-                if found != units.SAME:
-                    self.conversions[channel.field, channel.component] = found
-                    name = channel.field.variable.base
-                    self.notes[
-                        f"{name} is converted from {ours} to {theirs}, which outputs are in."
-                    ] = None
+                self._check_level(part, channel)
+                self._convert(part, channel)
+
+    def _check_level(self, part: Part, channel: Channel) -> None:
+        ours, theirs = channel.level, self.levels[slot := channel.slot]
+        if not theirs:
+            self.levels[slot], self._level_of[slot] = ours, f"that of {part.title}"
+        elif not _same_level(ours, theirs):
+            self.problems.append(
+                f"{title_of(part, channel)} of {part.title} is at the level {ours}, "
+                f"and {self._level_of[slot]} is at {theirs}"
+            )
+
+    def _convert(self, part: Part, channel: Channel) -> None:
+        ours, theirs = channel.units, self.units[slot := channel.slot]
+        if not theirs:
+            self.units[slot], self._units_of[slot] = ours, f"that of {part.title}"
+        if (found := units.conversion(ours, theirs)) is None:
+            raise InputError(
+                f"{part.title}: {title_of(part, channel)} is in {ours}, and "
+                f"{self._units_of[slot]} is in {theirs}. No exact conversion is known; "
+                "convert the field, or correct its units attribute"
+            )
+        variable = channel.field.variable
+        said = map(variable.text, ("units_metadata", "standard_name", "long_name"))
+        if found[1] and DIFFERENCE.search(" ".join(said)):  # 1 K warmer is 1 °C warmer
+            found = found[0], 0.0
+        if found != units.SAME:
+            self.conversions[channel.field, channel.component] = found
+            self.notes[f"{variable.base} is converted from {ours} to {theirs}."] = None
 
 
 def _same_level(ours: str, theirs: str) -> bool:
@@ -78,10 +80,11 @@ def grid_problems(
 ) -> list[str]:
     """How a part's grid differs from one with these steps and in this place."""
     grid, (ours, uneven) = part.grid, spacing(part.grid)
-    found = {name: text for name, text in place.elsewhere(grid, where, whose).items()}
-    if found and grid.on_earth:
+    found = place.elsewhere(grid, where, whose)
+    fixed = any(marks.name not in SPACE for marks in where)
+    if found and fixed:
         return [f"the grid{within} lies elsewhere: its {' and its '.join(found.values())}"]
-    if grid.moves and any(marks.name not in SPACE for marks in where) and not within:
+    if grid.moves and fixed and not within:
         return [f"the grid moves from frame to frame, and {whose} stays in one place"]
     found = {role: f"the grid's {text}{within}" for role, text in found.items()}
     for role in ours.keys() & steps.keys():

@@ -146,7 +146,7 @@ def elsewhere(grid: Grid, place: Sequence[Landmarks], whose: str) -> dict[str, s
         scale = units.factor(other.units, ours.units)
         if scale and a.shape == b.shape:
             apart = wrapped(a - b) if "longitude" in name else a - scale * b
-            apart -= apart[0] if ours.name in SPACE and other.name in SPACE else 0
+            apart -= apart[0] if other.name in SPACE else 0
             if not (np.abs(apart) > grid.slack.get(ours.name, 1e-3)).any():
                 continue
         found[name] = f"{name} {span(ours)}, and {whose} {span(other)}"

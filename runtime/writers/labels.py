@@ -19,9 +19,7 @@ from runtime.spec import Spec
 class Clock:
     """The predicted frames' times, which may be too many to hold."""
 
-    last: (
-        Any  # of the last given frame, or of each start's. It and the step are both whole, or not.
-    )
+    last: Any  # the last given frame's time, or each start's; of type int if the step is
     step: float
     attrs: Mapping[str, Any]
     months: Months | None = None  # in place of the step
