@@ -115,5 +115,5 @@ def open_store(path: Path) -> Store:
             from runtime.readers.xarray_files import open_netcdf, open_zarr
 
             return open_zarr(path) if kind == "zarr" else open_netcdf(path, kind == "cdf5")
-    unknown = f"not a {FORMATS} file" if path.stat().st_size else "empty"
-    raise InputError(f"{path} is {UNREAD.get(kind, unknown)}")
+    what = f"not a {FORMATS} file" if path.stat().st_size else "empty"
+    raise InputError(f"{path} is {what}" + (f", but {UNREAD[kind]}" if kind in UNREAD else ""))

@@ -97,7 +97,7 @@ def blame(path: Path) -> Iterator[None]:
         raise InputError(f"{path} is open for writing; close it there, or wait") from error
     except Exception as error:
         cause = " ".join(str(error).split())[:200] or type(error).__name__
-        raise InputError(f"cannot read {path}: {cause}. Check that it is complete") from error
+        raise InputError(f"cannot read {path}: {cause}. Was it cut short?") from error
 
 
 def plain(value: Any) -> Any:
