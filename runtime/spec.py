@@ -124,7 +124,8 @@ class Spec:
     def from_dict(cls, stored: dict[str, Any]) -> Self:
         entries = stored.get("calibrations", ())
         calibrations = [Calibration(**known_fields(Calibration, entry)) for entry in entries]
-        meaning = None if stored.get("meaning") is None else Meaning.from_dict(stored["meaning"])
+        recorded = stored.get("meaning", {} if stored.get(KEY, 1) >= 3 else None)
+        meaning = None if recorded is None else Meaning.from_dict(recorded)
         if meaning and not {len(meaning.units), len(meaning.levels)} <= {
             0,
             len(stored["channels"]),

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from export.plan import builder
-from runtime import Engine, EngineError, Spec, read
+from runtime import Engine, EngineError, Meaning, Spec, read
 from tests.commands import refusal, succeed
 from tests.earth import EAST, LON, globe, model_of, xr
 from tests.test_readers_meaning import in_units, winds, with_meshes
@@ -66,6 +66,13 @@ def test_bare_arrays_need_none_of_the_libraries_for_files(tmp_path, monkeypatch)
     flags = ["--engine=dit.onnx", "--backend=onnxruntime", "--frames=2", "--output=out.npz"]
     succeed("runtime.rollout", "--input=a.npy", *flags)
     assert np.isfinite(np.load("out.npz")["frames"]).all()
+
+
+def test_a_bundled_model_heeds_the_files_word_and_an_earlier_one_stays_so():
+    assert Engine(backend="onnxruntime").spec.meaning == Meaning()
+    stored = model_of(globe()).to_dict() | {"diffusion_rollout": 2}
+    del stored["meaning"]
+    assert Spec.from_dict(Spec.from_dict(stored).to_dict()).meaning is None
 
 
 def test_the_meaning_is_stored_whole_and_is_small():
