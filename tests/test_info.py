@@ -134,8 +134,10 @@ def test_all_that_is_not_read_is_listed_with_the_reason(tmp_path):
 
 def test_no_axes_are_proposed_against_the_files_word(small_onnx):
     dataset(np.ones((3, 4, 2, 20, 12)), "uv").to_netcdf("turned.nc")
-    message = refusal(INFO, "turned.nc", "--engine", small_onnx)
-    assert "12×20 grid" in message and "--axes" not in message
+    np.savez("turned.npz", u=np.ones((3, 4, 2, 20, 12)), x=np.arange(20.0), y=np.arange(12.0))
+    for name in ("turned.nc", "turned.npz"):
+        message = refusal(INFO, name, "--engine", small_onnx)
+        assert "12×20 grid" in message and "--axes" not in message
     np.savez("lines.npz", u=np.ones((40, 21, 32)), t=np.arange(21.0), x=np.arange(32.0))
     message = refusal(INFO, "lines.npz")
     assert "must be 2-D" in message and "--axes" not in message

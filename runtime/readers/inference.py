@@ -76,6 +76,8 @@ def infer(variable: Variable, evidence: Evidence) -> Order:
         fitting = [o for o in readings if length - size(variable, o, role) in (0, 1)]
         belied += [role] * (not fitting and length in variable.shape and role != VERTICAL)
         readings = fitting or readings
+    if spec and {X, Y} <= set(belied):  # it fits only if x and y are not what the file says
+        raise wrong_grid(variable, [], spec)
     if readings[0] in usual:
         return readings[0]
     if belied and not spec and set(evidence.lengths) == {TIME, X} and len(variable.shape) < 4:
