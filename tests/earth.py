@@ -7,7 +7,7 @@ from runtime import InputError, Spec, read
 
 xr = pytest.importorskip("xarray")
 pytest.importorskip("cf_xarray")
-pytest.importorskip("cf_units")
+pytest.importorskip("pint")
 
 TYX = ("time", "lat", "lon")
 LON, LAT = 45.0 * np.arange(8), 10.0 * np.arange(6) - 25

@@ -58,7 +58,7 @@ def test_a_model_remembers_its_data(tmp_path, monkeypatch):
 def test_bare_arrays_need_none_of_the_libraries_for_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.save("a.npy", read(globe(9)))
-    for name in ("xarray", "cf_xarray", "cf_units", "cftime", "h5netcdf", "hdf5plugin"):
+    for name in ("xarray", "cf_xarray", "pint", "cftime", "h5netcdf", "hdf5plugin"):
         monkeypatch.setitem(sys.modules, name, None)
     shape = ["--preset=tiny", "--context=2", "--future=2", "--time-step=0.1"]
     succeed("training.train", "--data=a.npy", "--output=a.safetensors", *shape, *BRIEFLY)

@@ -409,11 +409,13 @@ def test_a_rollout_reads_only_the_context_of_a_huge_file(small, small_onnx):
 
 def test_libraries_load_only_for_the_files_that_need_them(data):
     np.save("a.npy", data)
-    dataset(data, "uv").to_netcdf("a.nc")
+    hours = {"units": "hours since 2001-01-01"}
+    times = "time", 6.0 * np.arange(data.shape[1]), hours
+    dataset(data, "uv").assign_coords(time=times).to_netcdf("a.nc")
     program = """import sys, runtime.rollout
 for name in ("a.npy", "a.nc"):
     runtime.read(name)[0]
-    libraries = {"h5py", "scipy", "xarray", "zarr", "cftime", "cf_xarray", "cf_units", "hdf5plugin"}
+    libraries = {"h5py", "scipy", "xarray", "zarr", "cftime", "cf_xarray", "pint", "hdf5plugin"}
     print(sorted(libraries & set(sys.modules)))"""
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     run = subprocess.run(

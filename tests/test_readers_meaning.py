@@ -52,6 +52,14 @@ def in_units(data, units, scale=1.0, offset=0.0, **attrs):
         ("kg kg-1", "g/kg", 1e3, 0),
         ("(0 - 1)", "%", 100, 0),
         ("psu", "PSU", 1, 0),
+        ("m.s-1", "Meters per second", 1, 0),
+        ("kg m-2 s-1", "kg/m^2/day", 86400, 0),
+        ("W/m²", "kW m**-2", 1e-3, 0),
+        ("K/day", "degC d-1", 1, 0),
+        ("1/s", "10^-5 s-1", 1e5, 0),
+        ("1e-3", "g/kg", 1, 0),
+        ("ppmv", "mol mol-1", 1e-6, 0),
+        ("gpm", "dam", 0.1, 0),
         ("mm", "", 1, 0),
     ],
 )
@@ -74,6 +82,13 @@ def test_units_are_converted_for_a_model_and_within_a_folder(learnt, given, scal
         ("dBZ", "mm6 m-3"),
         ("psu", "g/kg"),
         ("K", "cubits"),
+        ("kg/kg", "mol mol-1"),
+        ("kg kg-1", "ppm"),
+        ("m3 m-3", "g/kg"),
+        ("s-1", "rad/s"),
+        ("months", "pa"),
+        ("m", "0 m"),
+        ("m", "m/("),
     ],
 )
 def test_units_with_no_exact_conversion_are_refused_with_both_named(learnt, given, capfd):
@@ -81,6 +96,13 @@ def test_units_with_no_exact_conversion_are_refused_with_both_named(learnt, give
     assert f"is in {given}, and the model's is in {learnt}" in refused(other, model_of(data))
     assert f"is in {given}, and that of set/a.nc is in {learnt}" in refused(folder(data, other))
     assert capfd.readouterr().err == ""
+
+
+def test_converting_leaves_the_callers_units_alone():
+    pint = pytest.importorskip("pint")
+    before = pint.get_application_registry().get()
+    read(globe(units="furlong"), model_of(globe()))
+    assert pint.get_application_registry().get() is before
 
 
 def test_a_difference_of_temperatures_gets_no_offset():
