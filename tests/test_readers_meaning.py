@@ -111,6 +111,27 @@ def test_a_difference_of_temperatures_gets_no_offset():
     assert_reads(anomaly, model_of(data), as_read(data.rain))
 
 
+@pytest.mark.parametrize("key", ["Units", "unit"])
+def test_units_count_under_their_other_names(key):
+    other = in_units(globe(), "m", 1e-3)
+    other.rain.attrs = {key: "m"}
+    assert_reads(folder(other), model_of(globe()), as_read(globe().rain))
+
+
+def test_a_quantity_keeps_its_units():
+    data = globe(units="K")
+    celsius = pytest.importorskip("pint").UnitRegistry().Quantity(data.rain.values - 273.15, "degC")
+    other = xr.DataArray(celsius, data.coords, TYX, "rain")
+    assert_reads(other, model_of(data), as_read(data.rain))
+
+
+def test_a_field_of_another_name_and_a_file_that_is_passed_over_are_mentioned():
+    model = model_of(globe())
+    assert read(globe(), model).notes == ()
+    assert "snow is taken for this engine's rain" in read(globe(name="snow"), model).notes[0]
+    assert "are not read: b.nc" in read(folder(globe(), globe(name="snow")), model).notes[0]
+
+
 def test_a_file_with_no_units_does_not_hide_those_of_the_others():
     data = globe()
     found = read(folder(in_units(data, ""), data, in_units(data, "cm", 0.1)))
@@ -177,6 +198,24 @@ def test_a_circle_whose_cells_lie_between_the_models_is_refused():
     assert "longitude runs from" in refused(data.assign_coords(lon=data.lon + 22.5), model_of(data))
 
 
+def test_bare_axes_are_compared_with_the_models_longitudes_and_latitudes():
+    def bare(x=LON, y=LAT):
+        return globe().rename(lon="x", lat="y").assign_coords(x=x, y=y)
+
+    model = model_of(globe())
+    assert_reads(bare(), model, as_read(globe().rain))
+    assert "x runs from -180" in refused(bare(x=LON - 180), model)
+    assert "y runs from -5" in refused(bare(y=LAT + 20), model)
+
+
+def test_numbered_rows_say_nothing_of_the_spacing_when_they_are_reversed():
+    data = globe()
+    other = with_meshes(data.isel(lat=slice(None, None, -1)), ("y", "x"))
+    other = other.assign_coords(x=np.arange(8), y=np.arange(6))
+    model = dataclasses.replace(model_of(with_meshes(data)), spacing=(45.0, 10.0))
+    assert_reads(other, model, as_read(data.rain))
+
+
 def box(x=LON, units="m", **attrs):
     axes = {"x": ("x", x, {"units": units, **attrs}), "y": ("y", LAT, {"units": "m"})}
     return xr.Dataset({"u": (("time", "y", "x"), values(6, 6, 8))}, axes)
@@ -241,6 +280,18 @@ def test_levels_are_channels_that_are_matched_by_name():
     assert "level 700 m, and the model's is at 700 hPa" in refused(winds(units="m"), model)
 
 
+@pytest.mark.parametrize(
+    ("name", "units", "scale"), [("p", "Pa", 100), ("pfull", "mbar", 1), ("k", "", 1)]
+)
+def test_levels_are_known_whatever_their_axis_is_called(name, units, scale):
+    data = winds()[["u"]]
+    other = data.isel(plev=[1, 0]).rename(plev=name)
+    other[name] = name, scale * other[name].values, {"units": units}
+    assert_reads(other, model_of(data), as_read(data.u[:, 0], data.u[:, 1]))
+    if units:
+        assert read(other).channels == ("u_850", "u_700")
+
+
 @pytest.mark.parametrize("pick", [lambda level: level, lambda level: [level]])
 def test_a_single_level_is_remembered(pick):
     data = winds()[["u"]]
@@ -290,6 +341,32 @@ def test_files_join_by_their_own_times_in_any_units():
         for t, u in ((60, "s"), (1, "min"))
     ]
     assert read(folder(*seconds)).time_step == 60
+
+
+def test_a_file_for_each_lead_time_is_dated_by_its_valid_time():
+    data, start = globe(3), np.datetime64("2001-01-01", "s")
+    frames = [
+        data.isel(time=i).assign_coords(
+            time=((), start, {}), valid_time=start + np.timedelta64(6 * i, "h")
+        )
+        for i in (2, 0, 1)
+    ]
+    assert_reads(folder(*frames), model_of(data), as_read(data.rain))
+
+
+def test_what_only_xarray_holds_is_read_as_its_file_would_be():
+    pd, data = pytest.importorskip("pandas"), globe()
+    model, expected = model_of(data), as_read(data.rain)
+    dates = pd.date_range("2001-01-01", periods=6, freq="6h")
+    for time in (dates.tz_localize("UTC"), dates.to_period("h"), ("time", dates, {"units": "h"})):
+        other = data.assign_coords(time=time)
+        assert_reads(other, model, expected)
+        assert read(other).time_step == 6
+    assert other.time.attrs == {"units": "h"}
+    stacked = data.expand_dims(a=[1, 2], b=["c", "d"]).stack(sample=("a", "b"))
+    assert_reads(stacked, model, expected[[0] * 4])
+    wet = data.assign(wet=data.rain > 50)
+    assert_reads(wet, None, read(folder(wet))[:])
 
 
 def test_a_folder_has_one_calendar():

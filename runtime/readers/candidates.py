@@ -16,6 +16,7 @@ from runtime.readers.store import EMPTY_UNITS, Store, Variable
 BOUNDS = "it holds the bounds of {}"
 COORDINATE = "it is a coordinate that is not needed"
 HELPERS = {"bounds": BOUNDS, "climatology": BOUNDS, "coordinates": COORDINATE}
+UNITS_KEYS = ("units", "Units", "UNITS", "unit", "Unit")
 STATIC = "it has no time axis, and is read only if it is named"
 NOT_FRAMES = "only frames is read, unless --fields names another"
 
@@ -136,7 +137,8 @@ class Candidates:
         strides = {
             d: math.prod(map(axes.lengths.__getitem__, runs[i + 1 :])) for i, d in enumerate(runs)
         }
-        units = variable.text("units") or variable.text(EMPTY_UNITS) * self.request.by_names
+        keys = ("units", EMPTY_UNITS) if self.request.by_names else UNITS_KEYS
+        units = next(filter(None, map(variable.text, keys)), "")
         relabelled = self.name == "py-pde" or bool(self.request.axes and any(levels))
 
         def each(*options: list[str]) -> tuple[str, ...]:
@@ -161,7 +163,7 @@ class Candidates:
             if role != CHANNEL:
                 continue
             labels = axes.texts(dim) if dim else axes.texts("channel", "channels")
-            stacked = axes.levels(variable, dim) if dim else []
+            stacked = axes.levels(variable, dim, any(self.request.meaning.levels)) if dim else []
             if len(labels) == length:
                 # Our outputs hold frames and its companions. Others may hold several vectors.
                 vectors = sum(v.dims == dims for v in self.pool) > 1 and not self.predicted

@@ -125,6 +125,10 @@ class DataSet:
                 f"This engine's channels have no names, so the fields are taken in the order "
                 f"{','.join(names)}. --fields sets another."
             )
+        if len(learnt := fields.engine_names(spec)) == len(names) == 1 and not request.fields:
+            known = names[0], fields.at_level(names[0], self.channels[0].level)
+            if learnt[0].casefold() not in map(str.casefold, known):
+                notes.append(f"The field {names[0]} is taken for this engine's {learnt[0]}.")
         notes += first.notes
         if first.predicted and request.spec:
             notes.append(

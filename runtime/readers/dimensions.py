@@ -156,8 +156,7 @@ class Dimensions:
         """Whether it holds levels, each a channel, and is not the third axis of a box."""
         if self.by_names or self.role(dim) != VERTICAL:
             return False
-        own = "".join(v.text("units") for v in self.own(dim)[:1])
-        pressure = own and units.factor(own, "hPa")
+        pressure = any(units.is_pressure(v.text("units")) for v in self.own(dim)[:1])
         earth = (on_earth(v.base, v.attrs) for v in self.grid_coordinates)
         return bool(
             pressure
@@ -166,17 +165,21 @@ class Dimensions:
             or any(on_earth(d, {}) for d in self.lengths)
         )
 
-    def levels(self, variable: Variable, dim: str = "") -> list[str]:
-        """Along a dimension; or else the one level that a variable is at, if it has one."""
+    def levels(self, variable: Variable, dim: str = "", expected: bool = False) -> list[str]:
+        """Along a dimension; or else the one level that a variable is at, if it has one.
+
+        Where levels are `expected`, any coordinate that does more than count is taken for them.
+        """
         single = [d for d, n in zip(variable.dims, variable.shape, strict=False) if n == 1]
         found = [v for d in ([dim] if dim else single) for v in self.own(d)]
         found += [v for v in self.listed(variable) if (v.dims == (dim,) if dim else v.size == 1)]
         for v in () if self.by_names else found:
             vertical = self.role(dim) == VERTICAL or role_of(v.base, v.attrs) == VERTICAL
-            if vertical and v.dtype.kind in "fiu" and len(v.shape) < 2:
-                self.used.add(v.name)
-                stored = coordinates.load(self.store, v).values.ravel()
-                return [units.level(value, v.text("units")) for value in stored]
+            if (vertical or expected) and v.dtype.kind in "fiu" and len(v.shape) < 2:
+                stored = coordinates.load(self.store, v)
+                if vertical or not stored.counts:
+                    self.used.add(v.name)
+                    return [units.level(value, v.text("units")) for value in stored.values.flat]
         return []
 
     def texts(self, *names: str) -> list[str]:
@@ -213,6 +216,7 @@ class Dimensions:
         # Dates beat counts. WRF has its dates as text too.
         dated = [v for v in numbers if calendars.is_dated(v.attrs) or v.dtype.kind == "M"]
         dated = [v for v in dated if v.base == dim or v.attrs.get("standard_name") != START]
+        dated.sort(key=lambda v: v.base != "valid_time")  # beside which `time` is the start
         return dated + [v for v in found if v.dtype.kind in "SUO" and v.dims] + numbers
 
     def named_for(self, role: str, order: Order) -> list[str]:

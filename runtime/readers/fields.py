@@ -105,7 +105,7 @@ def _refuse_alternatives(variables: list[Variable]) -> None:
     rivals += [v.name for v in variables if v.base.casefold() in SPLITS]
     if len(rivals := list(dict.fromkeys(rivals))) > 1:
         raise InputError(
-            f"it holds separate sets of data ({_some(rivals)}); "
+            f"it holds separate sets of data ({some(rivals)}); "
             f"choose one, as in --fields {rivals[0]}"
         )
 
@@ -141,7 +141,7 @@ def choose(
                 hits = [int(word)]
             if not hits:
                 refuse_left_out([word])
-                held = _some([channel.label for channel in channels])
+                held = some([channel.label for channel in channels])
                 raise InputError(f"it has no field {word} on the grid, only {held}")
             picks += hits
         channels = [channels[i] for i in picks]
@@ -166,11 +166,11 @@ def choose(
     refuse_left_out(() if wanted else names)
     if len(channels) == count and (count == 1 or not names or unnamed or wanted):
         return channels
-    takes = f"{count} channel{'s' * (count > 1)}" + (f" ({_some(names)})" if names else "")
+    takes = f"{count} channel{'s' * (count > 1)}" + (f" ({some(names)})" if names else "")
     remedy = f"; pick them in the engine's order, as in --fields {','.join(labels[:count])}"
     raise InputError(
         f"this engine takes {takes}, and {'--fields gives' if wanted else 'the file has'} "
-        f"{len(labels)} ({_some(labels)}){remedy if len(labels) >= count else ''}"
+        f"{len(labels)} ({some(labels)}){remedy if len(labels) >= count else ''}"
     )
 
 
@@ -188,7 +188,7 @@ def _refuse_numbered(variables: list[Variable]) -> None:
     patterns = Counter(re.sub(r"\d+", "0", variable.name) for variable in variables)
     if max(patterns.values()) > MOST_NUMBERED:
         raise InputError(
-            f"its arrays {_some([v.name for v in variables])} could be frames, trajectories or "
+            f"its arrays {some([v.name for v in variables])} could be frames, trajectories or "
             "channels; stack them, save each to its own file, or list the channels in --fields"
         )
 
@@ -212,5 +212,5 @@ def _numbered(channel: Channel) -> tuple[str, ...]:
     return f"{variable.base}_{channel.component}", f"{variable.name}_{channel.component}"
 
 
-def _some(names: Sequence[str]) -> str:
+def some(names: Sequence[str]) -> str:
     return ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")

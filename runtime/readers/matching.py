@@ -70,7 +70,8 @@ def _same_level(ours: str, theirs: str) -> bool:
 def spacing(grid: Grid) -> tuple[dict[str, Step], dict[str, str]]:
     """By role, the even steps of a grid, and what is uneven."""
     names = dict(zip(SPACE, grid.dims, strict=True))
-    found = {r: coordinates.step_of(axis, names[r] or r) for r, axis in grid.axes.items()}
+    measured = {role: axis for role, axis in grid.axes.items() if not axis[::-1].counts}
+    found = {r: coordinates.step_of(axis, names[r] or r) for r, axis in measured.items()}
     steps = {role: step for role, step in found.items() if isinstance(step, Step)}
     return steps, {role: text for role, text in found.items() if isinstance(text, str)}
 

@@ -139,18 +139,27 @@ def origin_of(place: Sequence[Landmarks]) -> float | None:
 def elsewhere(grid: Grid, place: Sequence[Landmarks], whose: str) -> dict[str, str]:
     """By coordinate, how a grid differs from a place. A box may sit anywhere, and a region not."""
     found, theirs = {}, {marks.name.removeprefix(MAP): marks for marks in place}
+    unplaced = LONGITUDE not in (marks.name for marks in grid.place)
+    if unplaced and all(_keeps_to_axis(theirs.get(name)) for name in EARTH):
+        # A bare x and y can only be the longitudes and latitudes of such a grid.
+        theirs = {role: theirs[name] for role, name in zip(SPACE, EARTH, strict=True)} | theirs
     for ours in grid.place:
         if not (other := theirs.get(name := ours.name.removeprefix(MAP))):
             continue
         a, b = (np.array(marks.values, float) for marks in (ours, other))
         scale = units.factor(other.units, ours.units)
         if scale and a.shape == b.shape:
-            apart = wrapped(a - b) if "longitude" in name else a - scale * b
+            apart = wrapped(a - b) if "longitude" in other.name else a - scale * b
             apart -= apart[0] if other.name in SPACE else 0
             if not (np.abs(apart) > grid.slack.get(ours.name, 1e-3)).any():
                 continue
         found[name] = f"{name} {span(ours)}, and {whose} {span(other)}"
     return found
+
+
+def _keeps_to_axis(marks: Landmarks | None) -> bool:
+    """Whether a longitude is the same all along y, or a latitude all along x."""
+    return bool(marks and marks.values[0] == marks.values[2 - EARTH.index(marks.name)])
 
 
 def span(marks: Landmarks) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runtime.errors import InputError
+from runtime.readers.units import is_pressure
 
 ROLES = TRAJECTORY, TIME, CHANNEL, X, Y = "trajectory", "time", "channel", "x", "y"
 VERTICAL, LEAD = "vertical", "lead time"
@@ -72,7 +73,9 @@ def stated_role(attrs: Mapping[str, Any]) -> str:
 def role_of(name: str, attrs: Mapping[str, Any] | None = None) -> str:
     """What a dimension or coordinate is, by its attributes or else its name; "" if neither says."""
     named = (role for role, pattern in BY_PATTERN.items() if re.fullmatch(pattern, name.casefold()))
-    return stated_role(attrs or {}) or usual_role(name, attrs) or next(named, "")
+    attrs = attrs or {}
+    by_units = VERTICAL * is_pressure(attrs.get("units"))
+    return stated_role(attrs) or usual_role(name, attrs) or by_units or next(named, "")
 
 
 def on_earth(name: str, attrs: Mapping[str, Any]) -> str:

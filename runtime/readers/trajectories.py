@@ -14,7 +14,7 @@ from runtime.readers import grouping, matching, place, sources
 from runtime.readers.calendars import Months
 from runtime.readers.coordinates import Coordinate, Step, load
 from runtime.readers.data_set import DataSet
-from runtime.readers.fields import engine_names, names_of
+from runtime.readers.fields import UNASKED, engine_names, names_of, some
 from runtime.readers.part import Request
 from runtime.readers.roles import SPACE, TIME
 from runtime.spec import Spec
@@ -164,6 +164,8 @@ class Trajectories:
             unnamed = not (request.spec or request.fields) and name in self._data.first.gridded
             if unnamed or reason in (sources.OUR_OUTPUT, grouping.STATIC_FILE):
                 notes.append(f"{name} is not read: {reason}.")
+        if files := [p.name for p in self.paths if self._data.left_out.get(p.name) == UNASKED]:
+            notes.append(f"Files with none of the wanted fields are not read: {some(files)}.")
         return tuple(notes)
 
     @property

@@ -100,6 +100,10 @@ def factor(source: str, target: str) -> float | None:
     return found[0] if found else None
 
 
+def is_pressure(text: object) -> bool:
+    return USUAL.get(str(text).lower(), ("",))[0] == "pressure"
+
+
 def level(value: float, units: str) -> str:
     """In one spelling: pressures in hPa, and heights and depths in m."""
     for usual in ("hPa", "m") if units else ():

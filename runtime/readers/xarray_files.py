@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from runtime.readers import values
@@ -35,10 +36,7 @@ class XarrayStore(Store):
 
     def _add(self, name: str, array: xr.Variable, dataset: xr.Dataset) -> None:
         encoding = array.encoding
-        if array.dtype.kind in "MO" and array.ndim < 4:
-            array = xr.coders.CFDatetimeCoder().encode(array.to_base_variable().compute())
-        elif array.dtype.kind == "m":
-            array = xr.coders.CFTimedeltaCoder().encode(array.to_base_variable().compute())
+        array = _as_saved(array)
         moved = {k: encoding[k] for k in (*values.PACKING, *LINKS) if encoding.get(k) is not None}
         attrs = {str(key): plain(value) for key, value in (moved | array.attrs).items()}
         # xarray shares every coordinate among all variables, and remembers whose each was.
@@ -49,6 +47,7 @@ class XarrayStore(Store):
         if beside := [str(n) for n in beside if n not in dataset.dims and n not in others]:
             attrs["coordinates"] = " ".join(beside)
         dtype = array.dtype if isinstance(array.dtype, np.dtype) else np.dtype(object)
+        dtype = np.dtype(np.int8) if dtype.kind == "b" else dtype
         stored = np.dtype(encoding.get("dtype", dtype)) if dtype.kind in "fiu" else dtype
         if self.format != "Zarr":
             attrs |= values.unwritten(stored, attrs)
@@ -65,6 +64,7 @@ class XarrayStore(Store):
             if sum(_MAPPED.values()) > MOST_MAPPED_BYTES:
                 for store in list(_MAPPED):
                     store.close()
+        found = found.astype(np.int8) if found.dtype.kind == "b" else found
         dtype = self._packed.get(name)
         return found if dtype is None else _pack(found, dtype, self._variables[name].attrs)
 
@@ -73,6 +73,33 @@ class XarrayStore(Store):
         _MAPPED.pop(self, None)
         if self._file:
             self._file.close()
+
+
+def _as_saved(array: xr.Variable) -> xr.Variable:
+    """Dates, durations and Pint's quantities, as numbers with units."""
+    quantity: Any = array._data  # `data` would read a lazy array
+    if hasattr(quantity, "magnitude"):
+        attrs = array.attrs | {"units": f"{quantity.units:D}"}
+        return xr.Variable(array.dims, quantity.magnitude, attrs)
+    if array.dtype.kind not in "MOm" or array.ndim > 3:
+        return array
+    array = (_without_pandas(array) if array.ndim == 1 else array).to_base_variable().compute()
+    array.attrs = {k: v for k, v in array.attrs.items() if k not in ("units", "calendar")}
+    coder = xr.coders.CFTimedeltaCoder if array.dtype.kind == "m" else xr.coders.CFDatetimeCoder
+    with warnings.catch_warnings(action="ignore"):  # that the file's units now need fractions
+        return coder().encode(array) if isinstance(array.dtype, np.dtype) else array
+
+
+def _without_pandas(array: xr.Variable) -> xr.Variable:
+    """Periods, time zones and stacked dimensions are pandas's own, and no file holds them."""
+    index = array.to_index()
+    if isinstance(index, pd.MultiIndex):
+        return xr.Variable(array.dims, np.arange(len(index)))
+    if isinstance(index, pd.PeriodIndex):
+        return xr.Variable(array.dims, index.to_timestamp(), array.attrs)
+    if isinstance(index, pd.DatetimeIndex) and index.tz:
+        return xr.Variable(array.dims, index.tz_convert(None), array.attrs)
+    return array
 
 
 def _pack(found: np.ndarray, dtype: np.dtype, attrs: Mapping[str, Any]) -> np.ndarray:
