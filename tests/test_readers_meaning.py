@@ -229,6 +229,22 @@ def test_a_box_may_sit_anywhere_in_any_units_but_keeps_its_size():
     assert "along x is 45 km, and the model's is 45 m" in refused(box(units="km"), model)
 
 
+def test_the_case_of_a_prefix_counts():
+    assert_reads(box(LON / 1e6, "Mm"), model_of(box()), as_read(box().u))
+    assert_reads(box(LON / 1e3, "KM"), model_of(box()), as_read(box().u))
+    assert "is 45 Mm, and the model's is 45 mm" in refused(
+        box(units="Mm"), model_of(box(units="mm"))
+    )
+
+
+@pytest.mark.parametrize(
+    "names", ["x_caa y_aca", "grid_xt grid_yt", "lon0 lat0", "g0_lon_2 g0_lat_1"]
+)
+def test_a_square_grid_is_not_transposed_under_other_programs_names(names):
+    data = xr.Dataset({"u": (("time", "y", "x"), values(6, 8, 8))})
+    assert_reads(data.rename(dict(zip("xy", names.split(), strict=True))), None, as_read(data.u))
+
+
 def test_a_stretched_grid_is_remembered():
     model = model_of(box(LON**2), ignore_coordinates=True)
     assert_reads(box(LON**2 + 5), model, as_read(box().u))
@@ -290,6 +306,12 @@ def test_levels_are_known_whatever_their_axis_is_called(name, units, scale):
     assert_reads(other, model_of(data), as_read(data.u[:, 0], data.u[:, 1]))
     if units:
         assert read(other).channels == ("u_850", "u_700")
+
+
+def test_a_pressure_that_is_noted_for_each_frame_is_no_level():
+    data = globe().drop_vars("time").rename(time="record")
+    data = data.assign_coords(inlet=("record", 7.0 * np.arange(6), {"units": "Pa"}))
+    assert_reads(data, None, as_read(data.rain))
 
 
 @pytest.mark.parametrize("pick", [lambda level: level, lambda level: [level]])
@@ -367,6 +389,16 @@ def test_what_only_xarray_holds_is_read_as_its_file_would_be():
     assert_reads(stacked, model, expected[[0] * 4])
     wet = data.assign(wet=data.rain > 50)
     assert_reads(wet, None, read(folder(wet))[:])
+
+
+def test_a_file_that_says_less_does_not_excuse_the_others():
+    data, model = globe(), model_of(globe())
+    undated, hourly = data.drop_vars("time"), data.assign_coords(time=hours(6, 1.0))
+    assert_reads(folder(undated, data), model, as_read(data.rain)[[0, 0]])
+    assert "b.nc is 1 hours, and the model's is 6" in refused(folder(undated, hourly), model)
+    shifted = data.assign_coords(lon=data.lon + 20)
+    assert "lies elsewhere" in refused(folder(data.drop_vars("lon"), shifted), model)
+    assert "c.nc is 1 hours, and that in set/b.nc is 6" in refused(folder(undated, data, hourly))
 
 
 def test_a_folder_has_one_calendar():

@@ -63,7 +63,7 @@ class Step:
     def differs(self, other: "Step") -> bool:
         if self.months and other.months:
             return self.months != other.months
-        scale = units.factor(other.units.lower(), self.units.lower())
+        scale = units.factor(other.units, self.units)
         size = other.size * (scale or 0)
         return not scale or abs(self.size - size) > TOLERANCE * abs(size) + self.slack
 
@@ -100,7 +100,7 @@ def in_units_of(time: Coordinate, other: Coordinate) -> Coordinate | None:
     if all(calendars.is_dated(c.attrs) for c in (time, other)):
         same = time.attrs["units"] == other.attrs["units"]
         stamps = time.values if same else calendars.recount(time.values, time.attrs, other.attrs)
-    elif scale := units.factor(time.units.lower(), other.units.lower()):
+    elif scale := units.factor(time.units, other.units):
         stamps = time.values if scale == 1 else time.values * scale
     else:
         return None

@@ -28,7 +28,8 @@ class DataSet:
         groups = grouping.group(parts, request, self.left_out)
         self.series = [Series(held, opener, request.by_names) for held in groups]
         self.parts = [part for series in self.series for part in series.parts]
-        self.first, self.time = self.parts[0], self.series[0].time
+        self.first = self.parts[0]
+        self.time = next((series.time for series in self.series if series.time), None)
         heads = (channel for series in self.series for channel in series.first.channels)
         self.channels = sorted(heads, key=lambda channel: channel.slot)
         self.shape = (*self.series[0].lengths, len(self.channels), *self.first.grid.shape)
@@ -37,15 +38,15 @@ class DataSet:
         self.matched = matching.Channels(self.parts, len(self.channels), request.meaning)
         self.months: Months | None = None
         self.step: Step | None = None
-        # The first part that says where it lies speaks for all.
-        self.placed = next((part for part in self.parts if part.grid.place), self.first)
+        # The first part that says the most of where it lies speaks for all.
+        self.placed = max(self.parts, key=lambda p: (p.grid.on_earth, len(p.grid.place)))
         self.spacing = matching.spacing(grid := self.placed.grid)[0]
         self.place = () if grid.moves else grid.place
         self.problems = [*self.matched.problems[:3], *self._measure_time(), *self._compare_grids()]
 
     def _measure_time(self) -> list[str]:
         if not (time := self.time):
-            return []
+            return [] if self.request.by_names else self._compare_steps()
         dated = [p for p in self.parts if p.time and calendars.is_dated(p.time.attrs)]
         kinds = {calendars.kind_of(part.time.attrs): part.title for part in dated if part.time}
         if len(kinds) > 1 and not self.request.by_names:
@@ -62,6 +63,19 @@ class DataSet:
         if isinstance(step, str):
             return [step + f", and the model's time step is {learnt}" * bool(learnt)]
         self.step = step
+        return []
+
+    def _compare_steps(self) -> list[str]:
+        """Where some parts have no times, the others must still agree."""
+        usual, whose = matching.learnt_step(self.request.spec), "the model's"
+        for part, time in ((part, part.time) for part in self.parts if part.time):
+            step = coordinates.step_of(time, TIME, Months.of(time.values, time.attrs))
+            if isinstance(step, str):
+                return [f"{step} in {part.title}"]
+            if step and usual and step.differs(usual):
+                return [f"the time step in {part.title} is {step}, and {whose} is {usual}"]
+            if not usual:
+                usual, whose = step, f"that in {part.title}"
         return []
 
     def _compare_grids(self) -> list[str]:

@@ -85,6 +85,7 @@ class Dimensions:
         if self.by_names or dim in self.layout.roles:
             return self.layout.roles.get(dim) or usual_role(dim, attrs)
         role = role_of(dim, attrs) or (role_of(own[0].base) if own else "")
+        role = role or VERTICAL * units.is_pressure(attrs.get("units"))
         others = [v for v in self.variables if v.dims == (dim,) and v not in own]
         dated = [
             v for v in self.variables if v.base in self.lengths and calendars.is_dated(v.attrs)
@@ -175,6 +176,7 @@ class Dimensions:
         found += [v for v in self.listed(variable) if (v.dims == (dim,) if dim else v.size == 1)]
         for v in () if self.by_names else found:
             vertical = self.role(dim) == VERTICAL or role_of(v.base, v.attrs) == VERTICAL
+            vertical |= not dim and units.is_pressure(v.text("units"))
             if (vertical or expected) and v.dtype.kind in "fiu" and len(v.shape) < 2:
                 stored = coordinates.load(self.store, v)
                 if vertical or not stored.counts:
@@ -265,7 +267,7 @@ class Dimensions:
         other = self._over(others[0], dims)
         other = other.holding(other.values.reshape(-1, 1))
         start, lead = (other, time) if _is_duration(time.attrs) else (time, other)
-        if not (scale := units.factor(start.units.lower(), lead.units.lower())):
+        if not (scale := units.factor(start.units, lead.units)):
             return time
         self.used.add(other.name)
         since = start.attrs["units"].partition(" since ")[2]

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runtime.errors import InputError
-from runtime.readers.units import is_pressure
 
 ROLES = TRAJECTORY, TIME, CHANNEL, X, Y = "trajectory", "time", "channel", "x", "y"
 VERTICAL, LEAD = "vertical", "lead time"
@@ -30,8 +29,8 @@ BY_PATTERN = {
     TRAJECTORY: r"member_id|ens|ensemble_member|start",
     TIME: r"sim_time|ocean_time|xtime",
     LEAD: r"lead(_?time)?|forecast_?(period|hour|month)|prediction_timedelta",
-    X: r"nlon|ni|x[cfhqtu]|xi_\w+|lon_\w+|west_east_stag",
-    Y: r"nlat|nj|y[cfhqtu]|eta_\w+|lat_\w+|south_north_stag",
+    X: r"nlon|ni|x[cfhqtu]|xi_\w+|lon_\w+|west_east_stag|grid_xt?|x_[acf]{3}|(g\d_)?lon_?\d+",
+    Y: r"nlat|nj|y[cfhqtu]|eta_\w+|lat_\w+|south_north_stag|grid_yt?|y_[acf]{3}|(g\d_)?lat_?\d+",
     VERTICAL: r"z[cf]|bottom_top_stag|soil_layers_stag|s_rho|s_w|isobaric\w*|depth\w|pressure",
 }
 EARTH_NAMES = {
@@ -73,9 +72,7 @@ def stated_role(attrs: Mapping[str, Any]) -> str:
 def role_of(name: str, attrs: Mapping[str, Any] | None = None) -> str:
     """What a dimension or coordinate is, by its attributes or else its name; "" if neither says."""
     named = (role for role, pattern in BY_PATTERN.items() if re.fullmatch(pattern, name.casefold()))
-    attrs = attrs or {}
-    by_units = VERTICAL * is_pressure(attrs.get("units"))
-    return stated_role(attrs) or usual_role(name, attrs) or by_units or next(named, "")
+    return stated_role(attrs or {}) or usual_role(name, attrs) or next(named, "")
 
 
 def on_earth(name: str, attrs: Mapping[str, Any]) -> str:

@@ -95,8 +95,8 @@ def conversion(source: str, target: str) -> tuple[float, float] | None:
 
 
 def factor(source: str, target: str) -> float | None:
-    """For a difference, such as a step."""
-    found = conversion(source, target)
+    """For a difference, such as a step. Case counts only where it can, as in Mm and mm."""
+    found = conversion(source, target) or conversion(source.lower(), target.lower())
     return found[0] if found else None
 
 
