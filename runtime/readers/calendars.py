@@ -24,11 +24,8 @@ def calendar_of(attrs: Mapping[str, Any]) -> str:
 def kind_of(attrs: Mapping[str, Any]) -> str:
     """One name for calendars whose years are alike."""
     name = calendar_of(attrs)
-    return (
-        "standard"
-        if "gregorian" in name
-        else {"365_day": "noleap", "366_day": "all_leap"}.get(name, name)
-    )
+    aliases = {"365_day": "noleap", "366_day": "all_leap"}
+    return "standard" if "gregorian" in name else aliases.get(name, name)
 
 
 def recount(stamps: np.ndarray, source: Mapping[str, Any], target: Mapping[str, Any]) -> np.ndarray:

@@ -47,16 +47,14 @@ class DataSet:
     def _measure_time(self) -> list[str]:
         if not (time := self.time):
             return [] if self.request.by_names else self._compare_steps()
-        dated = [p for p in self.parts if p.time and calendars.is_dated(p.time.attrs)]
-        kinds = {calendars.kind_of(part.time.attrs): part.title for part in dated if part.time}
+        stated = [(part.time.attrs, part.title) for part in self.parts if part.time]
+        kinds = {calendars.kind_of(a): title for a, title in stated if calendars.is_dated(a)}
         if len(kinds) > 1 and not self.request.by_names:
             return [" and ".join(f"{title} has the {k} calendar" for k, title in kinds.items())]
         if not self.request.by_names:
             self.months = Months.of(time.values, time.attrs, self.request.meaning.months)
-        name, learnt = (
-            self.first.dimensions.get(TIME, TIME),
-            matching.learnt_step(self.request.spec),
-        )
+        name = self.first.dimensions.get(TIME, TIME)
+        learnt = matching.learnt_step(self.request.spec)
         step = coordinates.step_of(time, name, self.months)
         if isinstance(step, Step) and step.size < 0:
             step = f"{name} runs backwards"

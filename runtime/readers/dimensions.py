@@ -157,14 +157,10 @@ class Dimensions:
         """Whether it holds levels, each a channel, and is not the third axis of a box."""
         if self.by_names or self.role(dim) != VERTICAL:
             return False
+        if LEVEL_NAMES.search(dim) or any(on_earth(d, {}) for d in self.lengths):
+            return True
         pressure = any(units.is_pressure(v.text("units")) for v in self.own(dim)[:1])
-        earth = (on_earth(v.base, v.attrs) for v in self.grid_coordinates)
-        return bool(
-            pressure
-            or LEVEL_NAMES.search(dim)
-            or any(earth)
-            or any(on_earth(d, {}) for d in self.lengths)
-        )
+        return pressure or any(on_earth(v.base, v.attrs) for v in self.grid_coordinates)
 
     def levels(self, variable: Variable, dim: str = "", expected: bool = False) -> list[str]:
         """Along a dimension; or else the one level that a variable is at, if it has one.

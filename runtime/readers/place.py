@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -92,13 +92,13 @@ def survey(store: Store, stored: Grid, may_flip: Sequence[str], origin: float | 
             descends = role in may_flip and steps.size > 0 and bool((steps < 0).all())
         flipped += [role] * descends
     axes = {role: axis[::-1] if role in flipped else axis for role, axis in axes.items()}
-    grid = Grid(stored.shape, dims, axes, stored.others, flipped)
+    grid = replace(stored, axes=axes, flipped=flipped)
     if origin is not None and LONGITUDE in meshes:
         ring = grid.turn(meshes[LONGITUDE].values).reshape(len(meshes[LONGITUDE].values), -1)[:, 0]
         steps = wrapped(np.roll(ring, -1) - ring)
         if steps.min() > 0 and steps.max() < 1.5 * steps.min():  # a whole circle
             shift = int(np.abs(wrapped(ring - origin)).argmin())
-            grid = Grid(stored.shape, dims, axes, stored.others, flipped, shift)
+            grid = replace(grid, shift=shift)
             if shift and X in axes and axes[X].name == meshes[LONGITUDE].name:
                 ring = np.roll(ring, -shift)
                 turns = np.round((origin + np.linspace(0, 360, len(ring), False) - ring) / 360)
@@ -117,9 +117,7 @@ def survey(store: Store, stored: Grid, may_flip: Sequence[str], origin: float | 
     for key, value in maps[0].items() if maps and LONGITUDE not in meshes else ():
         if MAP_NUMBERS.fullmatch(key) and not isinstance(value, str):
             place.append(Landmarks(key, "", tuple(float(f"{v:.7g}") for v in listed(value))))
-    return Grid(
-        stored.shape, dims, axes, stored.others, flipped, grid.shift, (*place,), slack, moves
-    )
+    return replace(grid, axes=axes, place=(*place,), slack=slack, moves=moves)
 
 
 def _marked(array: np.ndarray) -> tuple[np.ndarray, ...]:

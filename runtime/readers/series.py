@@ -69,12 +69,7 @@ class Series:
                 channels, attrs = [channel for _, channel in run], field.variable.attrs
                 stored = self._stored(part, field, own, [c.component for c in channels])
                 found = [convert.get((field, channel.component), SAME) for channel in channels]
-                scale, offset = np.reshape(found, (-1, 2) + (1,) * len(part.grid.shape)).swapaxes(
-                    0, 1
-                )
-                decoded, bad = values.decode(
-                    stored, attrs, SAME if set(found) == {SAME} else (scale, offset)
-                )
+                decoded, bad = values.decode(stored, attrs, found)
                 if bad.any():
                     at = row, frame, c = np.unravel_index(bad.argmax(), bad.shape)[:3]
                     raise InputError(
@@ -159,25 +154,17 @@ def _follow_in_time(parts: list[Part], times: Sequence[Coordinate]) -> bool:
 def check_alike(part: Part, first: Part, axis: int | None) -> None:
     """Parts that are joined along an axis; or with None, that hold different fields."""
 
-    def facts(of: Part) -> dict[str, str]:
-        found = {"a grid of": "×".join(map(str, of.grid.shape))}
-        return (
-            found
-            if axis is None
-            else {
-                "the fields": ", ".join(names_of(of.channels) or ()).casefold() or "with no names",
-                "a channel count of": str(len(of.channels)),
-                **found,
-                "a trajectory count of" if axis else "a frame count of": str(of.lengths[1 - axis]),
-            }
-        )
+    def facts(of: Part) -> Iterator[tuple[str, object]]:
+        if axis is not None:
+            yield "the fields", ", ".join(names_of(of.channels) or ()).casefold() or "with no names"
+            yield "a channel count of", len(of.channels)
+        yield "a grid of", "×".join(map(str, of.grid.shape))
+        if axis is not None:
+            yield "a trajectory count of" if axis else "a frame count of", of.lengths[1 - axis]
+        if part.grid.dims == first.grid.dims[::-1]:
+            yield "x and y along", " and ".join(of.grid.dims)
 
-    pairs = list(zip(facts(part).items(), facts(first).values(), strict=True))
-    if part.grid.dims == first.grid.dims[::-1]:
-        pairs.append(
-            (("x and y along", " and ".join(part.grid.dims)), " and ".join(first.grid.dims))
-        )
-    for (what, ours), theirs in pairs:
+    for (what, ours), (_, theirs) in zip(facts(part), facts(first), strict=True):
         if ours != theirs:
             raise InputError(
                 f"{part.title} has {what} {ours}, and {first.title} has {what} {theirs}; "

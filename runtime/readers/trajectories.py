@@ -171,11 +171,10 @@ class Trajectories:
     @property
     def problems(self) -> tuple[str, ...]:
         """What `ignore_coordinates` has let pass."""
-        data = self._data
-        return (
-            *data.problems,
-            *matching.model_problems(data.placed, self._step, data.request.spec),
-        )
+        return self._problems_for(self._data.request.spec)
+
+    def _problems_for(self, spec: Spec | None) -> tuple[str, ...]:
+        return (*self._data.problems, *matching.model_problems(self._data.placed, self._step, spec))
 
     def first_gaps(self) -> list[str]:
         """What is wrong with the first frame, so that the user hears of land with all the rest."""
@@ -214,11 +213,7 @@ class Trajectories:
                 data = self._reopened(spec=spec)
             if data.shape != self.shape:
                 raise InputError("this engine reads the data otherwise; pass engine.spec to read")
-        problems = [
-            *data._data.problems,
-            *matching.model_problems(data._data.placed, data._step, spec),
-        ]
-        if problems and not request.ignore_coordinates:
+        if (problems := data._problems_for(spec)) and not request.ignore_coordinates:
             raise InputError(
                 f"{'; '.join(problems)}. Resample the data, or read it with ignore_coordinates=True"
             )

@@ -1,6 +1,6 @@
 """Stored numbers to physical float32, and what to say of those that are missing."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,13 +74,14 @@ def unpack(stored: np.ndarray, attrs: Attrs) -> np.ndarray:
 
 
 def decode(
-    stored: np.ndarray, attrs: Attrs, conversion: tuple[Any, Any] = SAME
+    stored: np.ndarray, attrs: Attrs, conversions: Sequence[tuple[float, float]] = ()
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The values in float32 and in other units, and where they cannot be used."""
+    """Trajectories in float32, with each channel converted, and where they cannot be used."""
     with np.errstate(over="ignore", invalid="ignore"):
         values = unpack(stored, attrs)
-        if conversion is not SAME:
-            values = values * conversion[0] + conversion[1]
+        if set(conversions) - {SAME}:
+            scale, offset = np.transpose(conversions).reshape(2, -1, *[1] * (stored.ndim - 3))
+            values = values * scale + offset
         values = values.astype(np.float32, copy=False)
     bad = ~np.isfinite(values)
     bad |= is_fill(stored, attrs)
