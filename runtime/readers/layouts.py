@@ -1,56 +1,37 @@
-"""Finds the fields and coordinates among a file's arrays."""
+"""Works out a file's parts: their axes, their fields and their coordinates."""
 
-import dataclasses
-import itertools
-import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from runtime.errors import InputError
-from runtime.readers import coordinates, fields, inference, well
-from runtime.readers.coordinates import Coordinate
-from runtime.readers.fields import Channel, Field
+from runtime.readers import conventions, coordinates, fields, inference, place
+from runtime.readers.candidates import Candidates
+from runtime.readers.coordinates import Step
+from runtime.readers.dimensions import Dimensions, fitted
+from runtime.readers.fields import size
+from runtime.readers.matching import learnt_step
 from runtime.readers.part import Part, Request
-from runtime.readers.roles import (
-    CHANNEL,
-    ROLES,
-    TIME,
-    TRAJECTORY,
-    VERTICAL,
-    Order,
-    X,
-    Y,
-    role_of,
-    spell,
-)
-from runtime.readers.store import Store, Variable, natural, plain
-
-PDEBENCH_FLOW = ("density", "pressure", "vx", "vy")
+from runtime.readers.roles import CHANNEL, EARTH, LEAD, SPACE, TIME, TRAJECTORY, VERTICAL, Order, X
+from runtime.readers.store import Store, Variable, natural
+from runtime.spec import Spec
 
 
 def describe(store: Store, path: Path, request: Request) -> list[Part]:
     """One part for the file, or one for each of its numbered groups."""
     members = store.members()
-    if well.recognises(members):
-        return [well.describe(store, path, request)]
     groups = _numbered_groups(store, members, request)
     if not groups:
-        return [Contents(store, store.names(), "").describe(path, request)]
+        return [Contents(store, store.names(), "", request).describe(path)]
     others = sorted(set(members) - set(groups))
-    shared = [name for member in others for name in _arrays(store, member)]
-    first = Contents(store, store.names(groups[0]) + shared, groups[0]).describe(path, request)
+    shared = [n for m in others for n in (store.names(m) if store.is_group(m) else [m])]
+    first = Contents(store, store.names(groups[0]) + shared, groups[0], request).describe(path)
     return [first, *(_sibling(store, first, group) for group in groups[1:])]
-
-
-def _arrays(store: Store, member: str) -> list[str]:
-    return store.names(member) if store.is_group(member) else [member]
 
 
 def _numbered_groups(store: Store, members: list[str], request: Request) -> list[str]:
     """Such as 0000, 0001, ... or run_1, run_2, ...: each a trajectory, or each a frame."""
-    numbered = [member for member in members if re.search(r"\d", member)]
+    numbered = [m for m in members if re.search(r"\d", m) and m not in conventions.WELL_GROUPS]
     patterns = {re.sub(r"\d+", "0", member) for member in numbered}
     chosen = {word.strip("/").partition("/")[0] for word in request.fields}
     if len(patterns) != 1 or chosen & set(numbered) or not store.is_group(numbered[0]):
@@ -68,245 +49,116 @@ def _sibling(store: Store, first: Part, group: str) -> Part:
         except KeyError:
             raise InputError(f"the group {group} has nothing like {name}") from None
 
-    moved = {}
-    for field in (channel.field for channel in first.channels):
-        if field.variable.name in moved:
-            continue
+    moved, time = [], first.time
+    for field in first.fields:
         ours, theirs = counterpart(field.variable.name), field.variable
         if ours.shape != theirs.shape:
             raise InputError(
                 f"{ours.name} has shape {ours.shape}, and {theirs.name} has {theirs.shape}"
             )
-        moved[theirs.name] = dataclasses.replace(field, variable=ours)
-    found = dict(first.coordinates)
-    if first.time_name:
-        found.pop(TIME)
-        if time := _fitted(
-            coordinates.load(store, counterpart(first.time_name)), TIME, first.shape
-        ):
-            found[TIME] = time
-    channels = [Channel(moved[c.field.variable.name], c.component) for c in first.channels]
-    return dataclasses.replace(first, group=group, channels=channels, coordinates=found)
-
-
-def _fitted(coordinate: Coordinate, role: str, shape: tuple[int, ...]) -> Coordinate | None:
-    """The coordinate in a part's form, unless its shape shows it to be something else."""
-    length = shape[ROLES.index(role)]
-    rows = np.atleast_2d(np.squeeze(coordinate.values))
-    if length == 1:
-        rows = rows.reshape(-1, 1)
-    if rows.ndim > 2 or len(rows) not in (1, shape[0]) or rows.shape[1] - length not in (0, 1):
-        return None
-    if role == TIME:
-        return Coordinate(rows[:, :length], coordinate.attrs)
-    if len(rows) > 1 and not np.ptp(rows[0]):  # a mesh, along its other axis
-        return None
-    row = rows[0] if rows.shape[1] == length else (rows[0, 1:] + rows[0, :-1]) / 2  # from edges
-    return Coordinate(row, coordinate.attrs)
+        stated = (ours.text("units"),) * len(field.units) if ours.text("units") else field.units
+        moved.append(replace(field, variable=ours, units=stated))
+    if time:
+        time = fitted(coordinates.load(store, counterpart(time.name)), TIME, *first.lengths[::-1])
+    return replace(first, group=group, fields=moved, time=time)
 
 
 class Contents:
     """The arrays of a file, or of one of its numbered groups."""
 
-    def __init__(self, store: Store, names: list[str], group: str) -> None:
-        self.store, self.group = store, group
-        self.variables = [store.variable(name) for name in names]
+    def __init__(self, store: Store, names: list[str], group: str, request: Request) -> None:
+        self.store, self.group, self.request = store, group, request
+        variables = [store.variable(name) for name in names]
+        self.layout = conventions.recognise(store, variables, group, request.by_names)
+        self.arrays = Candidates(store, self.layout, group, request)
+        self.main, self.axes = self.arrays.main, self.arrays.axes
+        self.usual = Dimensions(store, self.layout, self.main, by_names=True)
 
-    def describe(self, path: Path, request: Request) -> Part:
-        gridded = self._gridded(request)
-        layout, convention = self._convention(gridded)
-        if layout == "PDEBench":
-            places = {name: place for place, name in enumerate(PDEBENCH_FLOW)}
-            gridded.sort(key=lambda variable: places.get(variable.base.casefold(), len(places)))
-        pool, named = fields.narrow(gridded, request.fields, request.spec)
-        main = max(pool, key=lambda variable: (variable.size, len(variable.shape)))
-        if not main.size:
-            raise InputError(f"{main.name or 'the array'} is empty, with shape {main.shape}")
-
-        def choose(order: Order) -> list[Channel]:
-            held = [f for v in pool if (f := self._field(v, main, order, named, layout))]
-            return fields.choose(held, request.fields, request.spec)
-
-        if request.axes:
-            order, inferred = inference.stated(main, request.axes), ""
-        else:
-            known = tuple(self._role(main, dim) for dim in main.dims) or ("",) * len(main.shape)
-            lengths = {} if X in known else self._lengths(main)
-            if len(convention) == len(main.shape) + 1:  # only the scalars are wanted
-                convention = tuple(role for role in convention if role != CHANNEL)
-            evidence = inference.Evidence(known, lengths, convention, request.spec, choose)
-            order = inference.infer(main, evidence)
-            inferred = "" if layout else inference.explain(main, order, evidence)
-        count, frames, _, x, y = (fields.size(main, order, role) for role in ROLES)
-        if request.spec and (x, y) != request.spec.grid:
-            raise inference.wrong_grid(main, [order], request.spec)
-        channels = choose(order)
-        shape = (count, frames, len(channels), x, y)
-
+    def describe(self, path: Path) -> Part:
+        main, axes, arrays = self.main, self.axes, self.arrays
+        order, note = self._order()
         dims = {role: dim for role, dim in zip(order, main.dims, strict=False) if role and dim}
-        found, sources = {}, {}
-        for role in (TIME, X, Y):
-            for variable in self._coordinates(main, role, dims.get(role, "")):
-                if fitted := _fitted(coordinates.load(self.store, variable), role, shape):
-                    found[role], sources[role] = fitted, variable.name
-                    break
-        used = [channel.field.variable.name for channel in channels]
-        unnamed = len(set(used)) == 1 and all(fields.is_placeholder(c.name) for c in channels)
-        names = [fields.label(c, number, len(set(used))) for number, c in enumerate(channels)]
-        if len(set(names)) < len(names):  # the same name in two groups
-            names = [f"{c.field.variable.group}/{n}" for c, n in zip(channels, names, strict=True)]
+        time, grid, held = axes.coordinate(TIME, order), self._grid(order), arrays.fields(order)
+        used = axes.used | {v.name for v in (*grid.others, *(field.variable for field in held))}
+        reasons = {v.name: "it does not lie on the grid" for v in self.layout.variables}
+        periodic = self.layout.periodic
         return Part(
             path,
             self.group,
-            layout,
-            shape,
-            channels,
-            None if unnamed or all(map(fields.is_placeholder, names)) else tuple(names),
+            arrays.name,
+            main,
+            () if {*SPACE} & {*axes.known} and not self.request.axes else order,
+            (size(main, order, TRAJECTORY), size(main, order, TIME)),
+            held,
             dims,
-            found,
-            sources.get(TIME, ""),
-            left_out=tuple(v.name for v in gridded if v.name not in used and len(v.shape) > 2),
-            inferred=inferred,
-            predicted=self._is_output(),
+            time,
+            grid,
+            {name: why for name, why in (reasons | arrays.left_out).items() if name not in used},
+            frozenset(v.name for v in arrays.pool if len(v.shape) > 1 and not arrays.predicted),
+            tuple(periodic[dim] for dim in grid.dims) if periodic else None,
+            (note,) * bool(note),
+            arrays.predicted,
+            TIME in dims and axes.role(dims[TIME]) == LEAD,
         )
 
-    def _is_output(self) -> bool:
-        return {"frames", "uncertainty", "trusted"} <= {v.name for v in self.variables}
+    def _grid(self, order: Order) -> place.Grid:
+        axes = self.axes
+        dims = tuple("".join(axes.named_for(role, order)) for role in SPACE)
+        own = {role: found for role in SPACE if (found := axes.coordinate(role, order))}
+        layers = {dim for dim in axes.named_for(CHANNEL, order) if axes.lengths[dim] > 1}
+        others = [v for v in axes.grid_coordinates if set(v.dims) & set(dims) - {""}]
+        others = [v for v in others if v.name not in axes.used and not layers & set(v.dims)]
+        others += axes.listed(self.main, "grid_mapping")[:1]
+        may_flip = [*SPACE, *EARTH]
+        if self.request.keeps_axes:
+            may_flip = [role for role in own if self.usual.coordinate(role, order)]
+        stored = place.Grid(tuple(size(self.main, order, r) for r in SPACE), dims, own, others)
+        return place.survey(self.store, stored, may_flip, self.request.origin)
 
-    def _gridded(self, request: Request) -> list[Variable]:
-        """The arrays that could be fields."""
-        helpers = {
-            name
-            for variable in self.variables
-            for key in ("bounds", "climatology", "coordinates")
-            for name in str(variable.attrs.get(key, "")).split()
-        }
-        arrays = [v for v in self.variables if len(v.shape) > 1 and v.base not in helpers]
-        frames = [v for v in arrays if v.name.casefold() == "frames"]
-        others = {v.name.casefold() for v in arrays} - {"frames"}
-        if frames and not others & {word.casefold() for word in request.fields}:
-            arrays = frames
-        numeric = [variable for variable in arrays if variable.dtype.kind in "fiu"]
-        largest = max(arrays or self.variables, key=lambda v: v.size, default=None)
-        if largest is None:
-            raise InputError("it holds no arrays")
-        complex_field = largest.dtype.kind in "cV" and not (request.fields and numeric)
-        if complex_field or not (numeric or largest.dtype.kind in "fiu"):
-            raise InputError(
-                f"{largest.name or 'it'} holds {largest.dtype} values, "
-                "and frames must be real numbers"
-            )
-        return numeric or [largest]
+    def _order(self) -> tuple[Order, str]:
+        """Which axis is which, and a note if the user may have meant another order."""
+        main, request, known = self.main, self.request, self.axes.known
+        if request.axes and self.layout.frames:
+            raise InputError("The Well's files name their own axes; leave out --axes")
+        if request.axes:
+            return inference.stated(main, request.axes), ""
+        if request.spec and request.keeps_axes and self.usual.known != known:
+            learnt = self._as_learnt(request.spec)
+            if any(a and b and a != b for a, b in zip(known, learnt, strict=False)):
+                return learnt, (
+                    f"The model does not record what its data meant, so ({', '.join(main.dims)}) "
+                    f"are read as release 0.3 trained on them: as ({', '.join(learnt)})."
+                )
+        order = inference.infer(main, evidence := self._evidence(self.axes))
+        return order, "" if self.arrays.name else inference.explain(main, order, evidence)
 
-    def _convention(self, gridded: list[Variable]) -> tuple[str, Order]:
-        """The public data set whose names and ranks these are, and the order of its axes."""
-        ranks = {variable.base.casefold(): len(variable.shape) for variable in gridded}
-        groups = {variable.group.casefold() for variable in gridded}
-        if self.store.format.startswith("MATLAB"):
-            return ("FNO", spell("nxyt")) if ranks.get("u") == 4 else ("", ())
-        if self.store.format in (".npy", ".npz") and set(ranks.values()) == {5}:
-            # Ours, unless there would be many channels on a grid of a few rows.
-            *sides, last = gridded[0].shape[2:]
-            return "", () if last <= inference.FEW and min(sides) > 2 * inference.FEW else ROLES
-        if self.store.format != "HDF5":
-            return "", ()
-        if self.group.isdecimal() and ranks.get("data") == 4:
-            return "PDEBench", spell("txyc")
-        if all(ranks.get(name) == 4 for name in PDEBENCH_FLOW):
-            return "PDEBench", spell("ntxy")
-        if any(v.name.casefold() == "velocity" and v.shape[4:] == (2,) for v in gridded):
-            return "PDEBench", spell("ntxyc")
-        if groups <= fields.SPLITS and any(ranks.get(name) == 4 for name in ("u", "vx", "vy")):
-            return "PDEArena", spell("ntxy")
-        return "", ()
+    def _as_learnt(self, spec: Spec) -> Order:
+        """The order that usual names give, if the model may have been trained on it."""
+        try:
+            order = inference.infer(self.main, self._evidence(self.usual))
+        except InputError:
+            return ()
+        channels, *grid = (size(self.main, order, role) for role in (CHANNEL, *SPACE))
+        if LEAD not in map(self.axes.role, self.main.dims):
+            fits = True
+        elif channels > 1:  # its lead times were channels
+            fits = len(spec.channels) % channels == 0
+        else:  # its starts were frames
+            time = self.usual.coordinate(TIME, order)
+            step = time and coordinates.step_of(time, TIME)
+            fits = isinstance(step, Step) and not step.differs(learnt_step(spec) or Step(0))
+        return order if fits and tuple(grid) == spec.grid else ()
 
-    def _nearest(self, main: Variable) -> list[Variable]:
-        """All the arrays, those of the field's own group first."""
-        return sorted(self.variables, key=lambda v: -len(os.path.commonpath([main.group, v.group])))
-
-    def _role(self, main: Variable, dim: str) -> str:
-        attrs = next((v.attrs for v in self._nearest(main) if v.base == dim), None)
-        return role_of(dim, attrs) if dim else ""
-
-    def _coordinates(self, main: Variable, role: str, dim: str) -> list[Variable]:
-        """The arrays that may be an axis's coordinate, the likeliest first."""
-        small = [
-            v
-            for v in self._nearest(main)
-            if v.dtype.kind in "fiumM" and len(v.shape) < min(len(main.shape), 3) and v.size
-        ]
-        return [v for v in small if dim and v.base == dim] + [
-            v
-            for v in small
-            if role_of(v.base) == role
-            and not re.match("n[txyz]$", v.base, re.IGNORECASE)  # a count
-            and (not v.dims or dim in v.dims)
-        ]
-
-    def _lengths(self, main: Variable) -> dict[str, int]:
-        lengths: dict[str, int] = {}
-        for role in (TIME, X, Y, VERTICAL):
-            for variable in self._coordinates(main, role, ""):
+    def _evidence(self, axes: Dimensions) -> inference.Evidence:
+        lengths, convention, request = dict[str, int](), self.arrays.convention, self.request
+        for role in () if X in axes.known else (TIME, *SPACE, VERTICAL):
+            for variable in axes.candidates(role, ""):
                 if variable.size == max(variable.shape, default=0) > 1:
                     lengths.setdefault(role, variable.size)
-        return lengths
+        if len(convention) == len(self.main.shape) + 1:  # only the scalars are wanted
+            convention = tuple(role for role in convention if role != CHANNEL)
 
-    def _field(
-        self, variable: Variable, main: Variable, order: Order, named: bool, layout: str
-    ) -> Field | None:
-        """An array as a field, if it lies on the main one's axes. Static ones must be `named`."""
-        own = order if variable is main else self._order_beside(variable, main, order)
-        if own is None or (TIME in order and TIME not in own and not named):
-            return None
-        if variable is not main and len(variable.shape) < 3 and role_of(variable.base) in (X, Y):
-            return None  # a mesh
-        count = fields.size(variable, own, CHANNEL)
-        dim = variable.dims[own.index(CHANNEL)] if variable.dims and CHANNEL in own else ""
-        labels = self._texts(main, [dim] if dim else ["channel", "channels"] * (CHANNEL in own))
-        if layout == "PDEBench" and variable.base.casefold() == "velocity" and count == 2:
-            labels = [f"{variable.base}_x", f"{variable.base}_y"]
-        elif (
-            labels
-            and dim
-            and variable.dims
-            and sum(dim in v.dims for v in self._fields_like(main)) > 1
-        ):
-            labels = [f"{variable.base}_{label}" for label in labels]
-        return fields.make_field(
-            variable, own, labels, self._texts(main, ["units", "channel_units"])
-        )
+        def check(order: Order) -> None:
+            fields.choose(self.arrays.fields(order), request.fields, request.spec, {})
 
-    def _fields_like(self, main: Variable) -> list[Variable]:
-        """Ours hold `frames` and its companions. Others may hold several vectors."""
-        same = [v for v in self.variables if v.dims == main.dims]
-        return [main] if main.base.casefold() == "frames" or self._is_output() else same
-
-    def _order_beside(self, variable: Variable, main: Variable, order: Order) -> Order | None:
-        options: list[Order]
-        if variable.dims and main.dims:
-            roles = dict(zip(main.dims, order, strict=True))
-            is_channel = {dim: CHANNEL * (role_of(dim) == CHANNEL) for dim in variable.dims}
-            options = [tuple(roles.get(dim) or is_channel[dim] for dim in variable.dims)]
-        else:
-            drops = itertools.product(*[((), (role,)) for role in (TRAJECTORY, TIME, CHANNEL, "")])
-            options = [tuple(r for r in order if (r,) not in drop) for drop in drops]
-        for own in options:
-            if len(own) == len(variable.shape) and {X, Y} <= set(own):
-                lengths = zip(own, variable.shape, strict=True)
-                if all(
-                    r == CHANNEL or n == (fields.size(main, order, r) if r else 1)
-                    for r, n in lengths
-                ):
-                    return own
-        return None
-
-    def _texts(self, main: Variable, names: list[str]) -> list[str]:
-        """The strings of the nearest array with one of these names."""
-        pickled = self.store.format in (".npz", "MATLAB", "MATLAB 7.3")
-        for variable in self._nearest(main):
-            if variable.base in names and variable.dtype.kind in "SUT" + "O" * (not pickled):
-                stored = np.atleast_1d(self.store.read(variable.name))
-                if stored.ndim == 2:  # NetCDF-3 has only arrays of characters
-                    return [plain(b"".join(row)).strip() for row in stored.tolist()]
-                return [str(plain(text)) for text in stored.tolist()]
-        return []
+        return inference.Evidence(axes.known, lengths, convention, request.spec, check)
