@@ -118,6 +118,12 @@ def test_units_count_under_their_other_names(key):
     assert_reads(folder(other), model_of(globe()), as_read(globe().rain))
 
 
+def test_a_range_that_rules_out_most_cells_is_doubted():
+    for low, doubted in ((20.0, False), (120.0, True)):
+        data = in_units(globe(), "mm", valid_min=low)
+        assert ("remove that attribute" in refused(data)) == doubted
+
+
 def test_a_quantity_keeps_its_units():
     data = globe(units="K")
     celsius = pytest.importorskip("pint").UnitRegistry().Quantity(data.rain.values - 273.15, "degC")

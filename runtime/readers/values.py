@@ -101,10 +101,9 @@ def describe_gaps(stored: np.ndarray, bad: np.ndarray, attrs: Attrs) -> str:
         return f"holds the fill value {value:g} {where}, as for land or missing data. {remedy}"
     if is_invalid(value, attrs):
         limits = " and ".join(f"{key} {attrs[key]}" for key in RANGES if key in attrs)
-        return (
-            f"is missing {where}: it holds {value:g}, which its {limits} rules out. {remedy}. "
-            "If the range is wrong, remove that attribute"
-        )
+        if bad.mean() > 0.5:  # as where a packed field's range is given in physical units
+            remedy += ". If the range is wrong, remove that attribute"
+        return f"is missing {where}: it holds {value:g}, which its {limits} rules out. {remedy}"
     if np.isfinite(value):
         return f"is not finite in float32: {value:g} overflows it, {where}. Rescale the field"
     return f"is not finite: it holds {value} {where}. {need}"
