@@ -35,7 +35,7 @@ inline const char* describe(Withheld reason) {
 }
 
 // What a hindcast measures in one field. runtime/trust.py names them.
-constexpr int kMissMeasures = 8;
+constexpr int kMissMeasures = 10;
 using Miss = std::array<float, kMissMeasures>;
 
 // A rate is measured half as keenly where the change is only so many times the spread.
@@ -60,7 +60,9 @@ inline Miss measure_miss(const float* sums) {
           -ahead,
           uneven,
           sums[kMean],
-          -sums[kMean]};
+          -sums[kMean],
+          sums[kMeanChange],
+          -sums[kMeanChange]};
 }
 
 }  // namespace dro

@@ -55,7 +55,7 @@ DRO_SHARED float* sample_frame(const Window& w, uint32_t slot, uint32_t sample, 
 }
 
 // What a hindcast reports of each field, in normalised units: sums of squares, one of products, and
-// the observed frame's mean.
+// the means of the observed frame and of its change.
 enum HindcastSum : uint32_t {
   kMiss,
   kChange,
@@ -64,6 +64,7 @@ enum HindcastSum : uint32_t {
   kSize,
   kEarlierChange,
   kMean,
+  kMeanChange,
   kHindcastSums
 };
 
@@ -181,6 +182,7 @@ DRO_SHARED double hindcast_term(const Window& w, uint32_t slot, uint32_t which, 
   const double second = predicted(w, s, sample_frame(w, slot, 1, 0)[i], c, last, i);
   const double miss = first - observed, change = observed - last[i], size = observed - c.origin;
   if (which == kMean) return (observed - c.mean) / c.std / w.cells;
+  if (which == kMeanChange) return change / c.std / w.cells;
   const double earlier = w.context_frames > 2 ? double(last[i]) - (last - w.frame_size)[i] : change;
   const double a = which == kMiss || which == kMissAlongChange ? miss
                    : which == kChange                          ? change

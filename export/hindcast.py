@@ -18,9 +18,9 @@ QUANTILE = 0.99
 MARGIN, ENOUGH_TRAJECTORIES = 0.2, 24
 LARGEST = 1e30  # since JSON has no infinity
 OVER_SIZE, AHEAD, BEHIND = map(MISS_MEASURES.index, ("over_size", "ahead", "behind"))
-MEANS = [MISS_MEASURES.index("mean_above"), MISS_MEASURES.index("mean_below")]
-# In standard deviations, since a conserved mean may be the same in all the data but for rounding.
-LEAST_MEAN_RANGE = 0.1
+# The least range that is assumed of each pair, in standard deviations, since a conserved mean may
+# be the same in all the data but for rounding.
+LEAST_RANGES = {("mean_above", "mean_below"): 0.1, ("mean_rise", "mean_fall"): 1e-3}
 
 
 @dataclass(frozen=True)
@@ -68,11 +68,14 @@ class Hindcast:
 
 def limits_for(misses: np.ndarray, trajectories: int) -> np.ndarray:
     """From misses (context, channel, measure). Four digits keep an engine's metadata short."""
-    high = np.quantile(misses, QUANTILE, axis=0, method="higher")
+    fields = misses.shape[1]  # any one of them can fail a good start, so each gets more room
+    high = np.quantile(misses, 1 - (1 - QUANTILE) / fields, axis=0, method="higher")
     width = high.copy()
     # These two bound one signed measure, so their margin is a share of half its range.
     width[:, [AHEAD, BEHIND]] = (high[:, [AHEAD]] + high[:, [BEHIND]]) / 2
     # A mean often lasts all through a trajectory, so there are few of them and the margin is wider.
-    width[:, MEANS] = np.maximum(high[:, MEANS].sum(axis=1, keepdims=True), LEAST_MEAN_RANGE)
-    limits = high + width * MARGIN * math.sqrt(max(ENOUGH_TRAJECTORIES / trajectories, 1))
+    for names, least in LEAST_RANGES.items():
+        pair = list(map(MISS_MEASURES.index, names))
+        width[:, pair] = np.maximum(high[:, pair].sum(axis=1, keepdims=True), least)
+    limits = high + width * MARGIN * math.sqrt(fields * max(ENOUGH_TRAJECTORIES / trajectories, 1))
     return np.vectorize(lambda limit: float(f"{limit:.4g}"))(limits)

@@ -19,6 +19,7 @@ from runtime.errors import InputError
 AXES = "(trajectory, time, channel, x, y)"
 ARRAY_SUFFIXES = (".npy", ".npz")
 MOST_TRIED = 2**28  # bytes, since some file systems allocate by writing
+UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # by some network file systems
 
 
 def check_output(
@@ -51,6 +52,8 @@ def check_room(path: Path, size: int) -> None:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             os.posix_fallocate(file.fileno(), 0, min(size, MOST_TRIED))
     except OSError as error:
+        if error.errno in UNSUPPORTED:
+            return
         amount = f" ({size_text(size)} in all)" if size > 1 else ""
         raise InputError(
             f"cannot write {path}{amount}: {error.strerror}; make room, or choose another folder"
@@ -83,7 +86,11 @@ def claimed(
     target = path.resolve()
     marker = target.with_name(f".{target.name[:200]}.lock")
     with marker.open("ab") as held:
-        lock(held, path)
+        try:
+            lock(held, path)
+        except OSError as error:  # with no lock, a change to the output is still found at the end
+            if error.errno not in UNSUPPORTED:
+                raise
         draft = target.with_name(f".{secrets.token_hex(6)}.partial{path.suffix}")
         try:
             check_output(path, suffixes, overwrite)
@@ -115,9 +122,10 @@ def keep_permissions(old: Path, new: Path) -> None:
     if old.exists():
         status = old.stat()
         for owner in (-1, status.st_uid):
-            with suppress(PermissionError):
+            with suppress(OSError):
                 os.chown(new, owner, status.st_gid)
-        shutil.copymode(old, new)
+        with suppress(OSError):  # some file systems keep no modes
+            shutil.copymode(old, new)
 
 
 def _put_in_place(new: Path, path: Path) -> None:

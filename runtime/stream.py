@@ -25,7 +25,7 @@ class State:
     done: int = 0  # frames predicted so far
     gathered: float = 0.0  # uncertainty since the last real frame, or 0 for real frames
     horizon: int = 0  # frames for the next window to predict, or 0 as after real frames
-    withheld: int = Withheld.NONE  # why trust has ended, if it has
+    withheld: int | None = None  # why trust has ended, or 0 if it has not; None if that is unknown
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,10 @@ class Stream:
             )
             done = whole_number("done", state.done, 0)
             horizon = whole_number("horizon", state.horizon, 0)
-            withheld = whole_number("withheld", state.withheld, 0, max(Withheld))
+            # Frames that are not real, and have no verdict, never had a hindcast.
+            unknown = Withheld.OLD_RUN if state.gathered else Withheld.NONE
+            given = unknown if state.withheld is None else state.withheld
+            withheld = whole_number("withheld", given, 0, max(Withheld))
         except InputError as error:
             raise InputError(f"the state with id {state.id} cannot be used: {error}") from error
         progress = done, float(state.gathered), horizon, withheld

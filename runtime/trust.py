@@ -4,11 +4,11 @@ import enum
 
 from runtime import _core
 
-# Of each field, in the order of `Engine.hindcast` and of a calibration's limits. `behind` and
-# `mean_below` are the negatives of those before them, so that every limit is an upper one.
+# Of each field, in the order of `Engine.hindcast` and of a calibration's limits. `behind`,
+# `mean_below` and `mean_fall` are the negatives of those before them, so all limits are upper ones.
 MISS_MEASURES = (
     *("over_size", "over_change", "over_spread", "ahead", "behind"),
-    *("uneven", "mean_above", "mean_below"),
+    *("uneven", "mean_above", "mean_below", "mean_rise", "mean_fall"),
 )
 
 

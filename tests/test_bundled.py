@@ -60,10 +60,7 @@ def test_each_model_is_ahead_of_persistence_on_unseen_trajectories(name, given, 
         for frames in (result.frames, data[:, given - 1 : given])
     )
     assert ours < share * persistence
-    # The two weak models' hindcasts also fail on some good starts (docs/trust.md).
-    passed = result.withheld[:, 0] != Withheld.HINDCAST
-    assert passed.sum() >= (2 if name in ("gray-scott", "turbulent-layer") else 3)
-    assert not result.strayed[passed].any()
+    assert not result.strayed.any()
 
 
 @pytest.mark.parametrize("name", SYSTEMS)

@@ -1,8 +1,8 @@
 """Commands as processes: their outputs, their memory, Ctrl-C, and forked children."""
 
 import dataclasses
+import errno
 import os
-import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -88,13 +88,29 @@ def test_a_destination_without_room_is_found_before_the_work(small, command, mon
         "training.simulate.stream",
     ):
         monkeypatch.setattr(work, None)
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, before[1]))
-    try:
-        assert "make room" in refusal(*command)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+    def allocate(file, offset, size):
+        if size > 100_000:
+            raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    monkeypatch.setattr(os, "posix_fallocate", allocate)
+    assert "make room" in refusal(*command)
     assert sorted(os.listdir()) == ["data.npy", MODEL.name]
+
+
+@pytest.mark.parametrize("call", ["fcntl.flock", "os.posix_fallocate", "os.chown", "os.chmod"])
+def test_a_file_system_that_lacks_a_call_still_gets_the_result(call, monkeypatch):
+    MODEL.write_text("old")
+    monkeypatch.setattr(call, mock.Mock(side_effect=OSError(errno.ENOSYS, "not here")))
+    with files.claimed(MODEL, [".safetensors"], overwrite=True) as draft:
+        draft.write_text("new")
+    assert MODEL.read_text() == "new"
+
+
+def test_resuming_never_replaces_a_finished_model():
+    MODEL.write_text("finished")
+    assert "is finished" in refusal(*TRAIN, "--resume", "--overwrite")
+    assert MODEL.read_text() == "finished"
 
 
 def test_a_link_is_judged_by_where_it_leads():

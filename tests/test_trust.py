@@ -25,6 +25,7 @@ SHIFTED = {
     "transposed": UNSEEN.swapaxes(3, 4),
     "faint": 0.01 * UNSEEN,
     "noisy": UNSEEN + np.random.default_rng(0).normal(0, 0.1, UNSEEN.shape),
+    "a source": UNSEEN + np.arange(UNSEEN.shape[1], dtype="f4").reshape(-1, 1, 1, 1) / 50,
     "offset": UNSEEN + np.array([0, 1], np.float32).reshape(2, 1, 1),
     "one field stands still": np.where([[[0]], [[1]]], UNSEEN[:, :1], UNSEEN),
 }
@@ -104,6 +105,7 @@ def test_the_measures_are_those_of_a_forecast_of_the_last_frame(tmp_path):
     expected = [size(miss) / size(last), size(miss) / norm, [np.inf] * 2, ahead, -ahead]
     earlier, mean = size(before - context[-3]), last.mean(axis=(1, 2))
     expected += [abs(norm - earlier) / (norm + earlier), mean, -mean]
+    expected += [change.mean(axis=(1, 2)), -change.mean(axis=(1, 2))]
     np.testing.assert_allclose(exact.hindcast(context, 1).T, expected, rtol=1e-4)
 
 
@@ -117,6 +119,11 @@ def test_verdicts_do_not_depend_on_the_batch_or_on_how_the_frames_are_taken(engi
         np.testing.assert_array_equal(result.withheld, expected.withheld)
     windows = [window.withheld for window in engine.windows(mixed[1], FRAMES, ids=1)]
     np.testing.assert_array_equal(np.concatenate(windows), expected.withheld[1])
+
+
+def test_a_state_under_way_with_no_verdict_is_not_trusted(engine):
+    pieces = denoisers.stream(engine, [State(UNSEEN[0, :GIVEN], 0, gathered=1e-3)], 2)
+    assert (denoisers.joined(pieces, 1).withheld == Withheld.OLD_RUN).all()
 
 
 def test_calibration_and_the_core_estimate_the_same_error(tmp_path):
@@ -162,7 +169,7 @@ def test_wrong_input_that_the_hindcast_lets_pass_ends_trust_early(tmp_path, monk
 
 
 def test_limits_are_wider_after_few_trajectories():
-    misses = np.random.default_rng(0).uniform(0.5, 1, (200, 1, 8))
+    misses = np.random.default_rng(0).uniform(0.5, 1, (200, 1, 10))
     assert (limits_for(misses, 2) > limits_for(misses, 24)).all()
     assert (limits_for(misses, 24) > misses.max(axis=0)).all()
 

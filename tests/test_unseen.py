@@ -125,6 +125,15 @@ def test_marks_of_missing_data_are_refused_by_their_cell(offset, size, marks):
         check_outliers(data)
 
 
+def test_zeros_inside_an_obstacle_are_not_outliers_and_hide_none():
+    data = 1 + 0.002 * DATA
+    data[..., 3:6, 3:6] = 0
+    check_outliers(data)
+    data[2, 3, 1, 8, 8] = -999
+    with pytest.raises(InputError, match="holds -999 in trajectory 2"):
+        check_outliers(data)
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_heavy_tails_masks_and_parameters_are_not_outliers(seed):
     rng, shape = np.random.default_rng(seed), (4, 10, 12, 12)

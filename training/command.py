@@ -147,6 +147,11 @@ def check_output(args: argparse.Namespace, *inputs: Path) -> None:
 def check_state(args: argparse.Namespace) -> None:
     """Once the output is claimed, so that the state is not that of a run under way."""
     state = state_path(args)
+    if args.resume and not state.exists() and args.output.exists():
+        raise InputError(
+            f"{args.output} is finished, and has no run to resume; to replace it, pass --overwrite "
+            "without --resume"
+        )
     if args.resume and not state.exists():
         note = f"{args.output} has no unfinished run, so this one starts from the beginning."
         print(note, file=sys.stderr)

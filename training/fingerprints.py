@@ -1,6 +1,6 @@
 """A few numbers for each frame that a model has learnt from, by which to know it again.
 
-They are random projections, so a frame is still known in another file, order or precision.
+They are random projections, so a frame is still known in another file or order, or rounded.
 """
 
 import base64
@@ -15,9 +15,9 @@ from scipy.spatial import KDTree
 from runtime import Trajectories, _core
 from training.data import pieces
 
-PROJECTIONS = 4
+PROJECTIONS = 8
 # Frames are the same if they differ by less than this share of their variation over the grid.
-CLOSE = 1e-3
+CLOSE = 5e-3
 FLAT = 1e-3  # a variation, in normalised units, under which a frame could be from any trajectory
 # Past so many frames only every second is kept, and so on up to the longest stride.
 USUAL_COUNT, LONGEST_STRIDE = 2**14, 8

@@ -25,6 +25,7 @@ class Extremes:
     def add(self, frames: np.ndarray) -> None:
         for channel, known in enumerate(self.values):
             field = frames[:, channel]
+            field = field[field != 0]  # which solvers write inside obstacles
             if len(known) == 2 * KEPT:
                 field = field[(field < known[KEPT - 1]) | (field > known[KEPT])]
             both = np.union1d(known, field)
@@ -32,6 +33,8 @@ class Extremes:
 
     def check(self, data: Trajectories) -> None:
         for channel, values in enumerate(self.values):
+            if not len(values):
+                continue
             low, high = connected_range(values)
             if values[0] < low or values[-1] > high:
                 raise InputError(_describe(data, channel, low, high))
@@ -64,7 +67,7 @@ def connected_range(values: np.ndarray) -> tuple[float, float]:
 def _describe(data: Trajectories, channel: int, low: float, high: float) -> str:
     for row, first, frames in pieces(data):
         field = frames[:, channel]
-        if (far := (field < low) | (field > high)).any():
+        if (far := ((field < low) | (field > high)) & (field != 0)).any():
             time, x, y = np.unravel_index(far.argmax(), far.shape)
             name = data.channels[channel] if data.channels else f"channel {channel}"
             return (

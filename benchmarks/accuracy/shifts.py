@@ -48,6 +48,9 @@ def of_data(spec: Spec, seed: int) -> dict[str, Shift]:
     mean, std = (np.reshape(values, (-1, 1, 1)) for values in (spec.mean, spec.std))
     last = np.arange(len(spec.channels)).reshape(-1, 1, 1) == len(spec.channels) - 1
 
+    def times(u: np.ndarray) -> np.ndarray:
+        return np.arange(len(u)).reshape(-1, 1, 1, 1)
+
     def noisy(size: float) -> Callable[[np.ndarray, int], np.ndarray]:
         return lambda u, row: u + size * np.random.default_rng([seed, row]).normal(0, std, u.shape)
 
@@ -68,6 +71,8 @@ def of_data(spec: Spec, seed: int) -> dict[str, Shift]:
         "Amplitude × 0.5": lambda u, _: mean + 0.5 * (u - mean),
         "Amplitude × 0.01": lambda u, _: mean + 0.01 * (u - mean),
         "Last field + 0.2 deviations": lambda u, _: u + 0.2 * std * last,
+        "A source of 0.001 deviations a frame": lambda u, _: u + 0.001 * std * times(u),
+        "Damping of 0.1% a frame": lambda u, _: mean + (u - mean) * np.exp(-0.001 * times(u)),
     }
     if spec.grid[0] != spec.grid[1]:
         del changes["Transposed"]

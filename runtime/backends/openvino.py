@@ -103,13 +103,18 @@ class OpenVino(CpuBackend):
         if key not in self.compiled:
             model = self._for_one_row(self.encode if kind == "encode" else self.denoise, frames)
             parts = split_off_head(model) if kind == "split" else [(model, self.precision)]
-            settings = {
+            settings: dict[str, object] = {
                 "NUM_STREAMS": streams,
                 "INFERENCE_NUM_THREADS": streams * threads_each,
                 "ENABLE_CPU_PINNING": False,
                 "ENABLE_HYPER_THREADING": True,
                 "CPU_DENORMALS_OPTIMIZATION": True,
             }
+            # OpenVINO 2026.5's fused code is wrong where a frame has as many tokens as heads.
+            if any(
+                s[1:2] == (s[0] * self.spec.context,) for s in map(tuple, self.cache.values()) if s
+            ):
+                settings["SNIPPETS_MODE"] = "DISABLE"
             self.compiled[key] = [
                 self.core.compile_model(part, "CPU", settings | {"INFERENCE_PRECISION_HINT": hint})
                 for part, hint in parts

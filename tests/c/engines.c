@@ -68,7 +68,7 @@ Bytes metadata(Kind kind) {
       "'channels':['u','\\u03c6'],'mean':[0.5,-3],'std':[0.25,2],'schedule':'cosine','probe':[],"
       "'max_rows':8,'calibrations':[{'ddim_steps':3,'tolerance':0.15,'error_gain':0.05,"
       "'hindcast_order':0,'hindcast_limits':[1e6,1e6,1e6,1e6,1e6,1e6,1e6,1e6,"
-      "1e6,1e6,1e6,1e6,1e6,1e6,1e6,1e6],'tau':");
+      "1e6,1e6,1e6,1e6,1e6,1e6,1e6,1e6,1e6,1e6,1e6,1e6],'tau':");
   /* These τ lie among the uncertainties, so that steps vary. */
   append_text(&json, kind == ONNX ? "3.25}]" : "5}]");
   if (kind == KERNELS) {

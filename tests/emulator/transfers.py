@@ -69,6 +69,15 @@ def load(m, space, kind, to, place):
     fill(m, as_list(to), cells.view(TYPES[kind]))
 
 
+@instruction(r"ld\.global(?:\.nc)?\.u8")
+def load_byte(m, to, place):
+    """As a part of its cell."""
+    at = addresses(m, place, "s64")
+    m.registers["cell"] = at & -CELL
+    cells = load_global(m, ("cell", 0), CELL, m.running).view("u1")
+    fill(m, [to], np.take_along_axis(cells, at[m.running, None] % CELL, 1).astype("u2"))
+
+
 @instruction(rf"st\.(global|shared)(?:::cta)?{VECTOR}")
 def store(m, space, kind, place, source):
     cells = np.stack([m.get(name, kind) for name in as_list(source)], 1)[m.running].view("u2")
