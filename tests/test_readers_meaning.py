@@ -332,6 +332,15 @@ def test_a_single_level_is_remembered(pick):
     assert "level 700 hPa, and that of set/a.nc is at 850 hPa" in refused(folder(low, high))
 
 
+def test_a_depth_is_not_the_height_of_the_same_size():
+    def at(name, value, units, positive):
+        return globe().assign_coords({name: ((), value, {"units": units, "positive": positive})})
+
+    model = model_of(at("depth", 5.0, "m", "down"))
+    assert_reads(at("z", 500.0, "cm", "down"), model, as_read(globe().rain))
+    assert "level 5 m, and the model's is at 5 m deep" in refused(at("z", 5.0, "m", "up"), model)
+
+
 def monthly(first="2001-01-01", freq="MS", frames=6, **keywords):
     return globe(frames).assign_coords(
         time=xr.date_range(first, periods=frames, freq=freq, **keywords)

@@ -177,7 +177,8 @@ class Dimensions:
                 stored = coordinates.load(self.store, v)
                 if vertical or not stored.counts:
                     self.used.add(v.name)
-                    return [units.level(value, v.text("units")) for value in stored.values.flat]
+                    down = v.text("positive").casefold() == "down" or "depth" in v.base.casefold()
+                    return [units.level(at, v.text("units"), down) for at in stored.values.flat]
         return []
 
     def texts(self, *names: str) -> list[str]:

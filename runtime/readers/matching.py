@@ -64,6 +64,8 @@ def _same_level(ours: str, theirs: str) -> bool:
     (a, _, a_units), (b, _, b_units) = ours.partition(" "), theirs.partition(" ")
     if not (a and b) or ours == theirs:
         return True
+    if a_units and b_units and ours.endswith(" deep") != theirs.endswith(" deep"):
+        return False
     return a == b and units.conversion(a_units, b_units) == units.SAME
 
 

@@ -104,9 +104,10 @@ def is_pressure(text: object) -> bool:
     return USUAL.get(str(text).lower(), ("",))[0] == "pressure"
 
 
-def level(value: float, units: str) -> str:
-    """In one spelling: pressures in hPa, and heights and depths in m."""
+def level(value: float, units: str, down: bool = False) -> str:
+    """In one spelling: pressures in hPa, and heights in m, and depths in "m deep"."""
     for usual in ("hPa", "m") if units else ():
         if scale := factor(units, usual):
-            return f"{value * scale:.6g} {usual}"
+            deep = " deep" if down and usual == "m" and value > 0 else ""
+            return f"{value * scale:.6g} {usual}{deep}"
     return f"{value:.6g} {units}".strip()
