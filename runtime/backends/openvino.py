@@ -96,6 +96,11 @@ class OpenVino(CpuBackend):
             side.tensor().set_element_type(ov.Type.bf16)
         return steps.build()
 
+    def _tokens_match_heads(self) -> bool:
+        """Whether a frame has as many tokens as there are heads, going by the cache's shapes."""
+        sizes = [shape[:2] for shape in self.cache.values() if len(shape) > 1]
+        return any(tokens == heads * self.spec.context for heads, tokens in sizes)
+
     def _compile(
         self, kind: str, frames: int | None, streams: int, threads_each: int
     ) -> list[ov.CompiledModel]:
@@ -110,10 +115,7 @@ class OpenVino(CpuBackend):
                 "ENABLE_HYPER_THREADING": True,
                 "CPU_DENORMALS_OPTIMIZATION": True,
             }
-            # OpenVINO 2026.5's fused code is wrong where a frame has as many tokens as heads.
-            if any(
-                s[1:2] == (s[0] * self.spec.context,) for s in map(tuple, self.cache.values()) if s
-            ):
+            if self._tokens_match_heads():  # where OpenVINO 2026.5's fused code is wrong
                 settings["SNIPPETS_MODE"] = "DISABLE"
             self.compiled[key] = [
                 self.core.compile_model(part, "CPU", settings | {"INFERENCE_PRECISION_HINT": hint})
