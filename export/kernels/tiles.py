@@ -53,7 +53,7 @@ def same_order(one: Tiles, other: Tiles) -> bool:
 
 def candidates(kind: str) -> list[Tiles]:
     """What the tuner tries."""
-    blocks = [(16, 4), (32, 4), (64, 4), (128, 8)]
+    blocks = [(16, 4), (16, 8), (32, 4), (32, 8), (64, 4), (128, 8)]
     if kind == "embed":
         return [Tiles(n, 0, warps, stages) for (n, warps), stages in product(blocks, (2, 3))]
     if kind == "attention":

@@ -220,9 +220,12 @@ def _fastest(
         v = runner.predict()
         if not trial.is_right(v):
             _say(f"  wrong result from {_title(kind, choice)}")
-        elif not same_bits or torch.equal(v, bits):
-            return trial.time_launches(runner, runner.launches(kind))
-        return math.inf
+            return math.inf
+        taken, same = trial.time_launches(runner, runner.launches(kind)), torch.equal(v, bits)
+        if trial.device != "cpu":
+            note = "" if same else ", with other bits"
+            _say(f"    {rows} rows, {_title(kind, choice)}: {taken:.1f} µs{note}")
+        return taken if same or not same_bits else math.inf
 
     for index, (kind, options) in enumerate(choices.items()):
         times: dict[Tiles, float] = {}
