@@ -28,8 +28,10 @@ if(DRO_SANITIZE)
 endif()
 
 add_library(core OBJECT
-  csrc/batch.cpp csrc/cpu_device.cpp csrc/engine.cpp csrc/engine_file.cpp csrc/json.cpp
-  csrc/onnx_passes.cpp csrc/rollout.cpp csrc/rollout_state.cpp csrc/schedule.cpp csrc/spec.cpp)
+  csrc/core/batch.cpp csrc/core/engine.cpp csrc/core/rollout.cpp csrc/core/rollout_state.cpp
+  csrc/core/trajectory_queue.cpp csrc/device/cpu_device.cpp csrc/formats/engine_file.cpp
+  csrc/formats/json.cpp csrc/formats/onnx_passes.cpp csrc/formats/spec.cpp)
+target_include_directories(core PUBLIC csrc)
 
 # pip's copy of nvcc comes first. It lies in site-packages, which is on CMAKE_PREFIX_PATH.
 find_program(DRO_NVCC nvcc PATH_SUFFIXES nvidia/cu13/bin PATHS /usr/local/cuda/bin)
@@ -49,21 +51,24 @@ if(DRO_CUDA AND DRO_NVCC AND cuda_version GREATER_EQUAL 12030)
   set(window_ptx ${CMAKE_CURRENT_BINARY_DIR}/window_kernels.ptx)
   add_custom_command(OUTPUT ${window_ptx}
     COMMAND ${DRO_NVCC} -ptx -arch=compute_75 -std=c++17 --fmad=false -allow-unsupported-compiler
-      -ccbin ${CMAKE_CXX_COMPILER} -o ${window_ptx} ${PROJECT_SOURCE_DIR}/csrc/window_kernels.cu
+      -ccbin ${CMAKE_CXX_COMPILER} -I${PROJECT_SOURCE_DIR}/csrc
+      -o ${window_ptx} ${PROJECT_SOURCE_DIR}/csrc/device/window_kernels.cu
     COMMAND ${CMAKE_COMMAND} -DPTX=${window_ptx} -P ${PROJECT_SOURCE_DIR}/cmake/PortablePtx.cmake
     # The assembler refuses anything that the older version lacks.
     COMMAND ${DRO_NVCC} -cubin -arch=sm_75 -ccbin ${CMAKE_CXX_COMPILER}
       -o ${window_ptx}.cubin ${window_ptx}
-    DEPENDS csrc/window_kernels.cu csrc/window.h csrc/frames.h csrc/noise.h cmake/PortablePtx.cmake
+    DEPENDS csrc/device/window_kernels.cu csrc/core/window.h csrc/core/frames.h csrc/core/noise.h
+      cmake/PortablePtx.cmake
     VERBATIM)
-  target_sources(core PRIVATE csrc/cuda_device.cpp csrc/cuda_driver.cpp csrc/kernels_backend.cpp)
-  set_source_files_properties(csrc/cuda_device.cpp PROPERTIES
+  target_sources(core PRIVATE
+    csrc/device/cuda_device.cpp csrc/device/cuda_driver.cpp csrc/backends/kernels.cpp)
+  set_source_files_properties(csrc/device/cuda_device.cpp PROPERTIES
     OBJECT_DEPENDS ${window_ptx} COMPILE_DEFINITIONS "DRO_WINDOW_KERNELS=\"${window_ptx}\"")
   target_include_directories(core SYSTEM PRIVATE ${DRO_CUDA_INCLUDE})
   target_link_libraries(core PUBLIC ${CMAKE_DL_LIBS})
   message(STATUS "diffusion-rollout: with the GPU path (${DRO_NVCC})")
 else()
-  target_sources(core PRIVATE csrc/no_cuda.cpp)
+  target_sources(core PRIVATE csrc/device/no_cuda.cpp)
   message(STATUS "diffusion-rollout: for the CPU only (the GPU path needs nvcc 12.3 or later)")
 endif()
 
@@ -81,6 +86,6 @@ else()
   if(DRO_TESTS)
     enable_language(C)
     enable_testing()
-    add_subdirectory(tests/c)
+    add_subdirectory(tests/csrc/c/ctest)
   endif()
 endif()

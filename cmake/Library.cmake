@@ -3,7 +3,7 @@ include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
 add_library(c_api OBJECT csrc/c/api.cpp)
-target_include_directories(c_api PRIVATE csrc/include)
+target_include_directories(c_api PRIVATE csrc csrc/include)
 set_property(SOURCE csrc/c/api.cpp PROPERTY COMPILE_DEFINITIONS DRO_VERSION="${PROJECT_VERSION}")
 
 set(backend_libraries)
@@ -14,15 +14,16 @@ if(with_cuda)
   set(runs_kernels "yes")
 endif()
 if(with_onnxruntime)
-  target_sources(c_api PRIVATE csrc/c/onnx_cpu.cpp csrc/c/onnx_cuda.cpp csrc/c/onnx_session.cpp)
+  target_sources(c_api PRIVATE
+    csrc/backends/onnx_cpu.cpp csrc/backends/onnx_cuda.cpp csrc/backends/onnx_session.cpp)
   target_include_directories(c_api SYSTEM PRIVATE ${ONNXRuntime_INCLUDE_DIR})
   set_property(SOURCE csrc/c/api.cpp APPEND PROPERTY COMPILE_DEFINITIONS DRO_WITH_ONNXRUNTIME)
   list(APPEND backend_libraries ${ONNXRuntime_LIBRARY})
   set(runs_onnx "yes (${ONNXRuntime_LIBRARY})")
 endif()
 if(with_tensorrt)
-  target_sources(c_api PRIVATE csrc/c/tensorrt.cpp)
-  set_property(SOURCE csrc/c/tensorrt.cpp PROPERTY COMPILE_OPTIONS
+  target_sources(c_api PRIVATE csrc/backends/tensorrt.cpp)
+  set_property(SOURCE csrc/backends/tensorrt.cpp PROPERTY COMPILE_OPTIONS
     -isystem${TensorRT_INCLUDE_DIR} -isystem${DRO_CUDA_INCLUDE})
   set_property(SOURCE csrc/c/api.cpp APPEND PROPERTY COMPILE_DEFINITIONS DRO_WITH_TENSORRT)
   list(APPEND backend_libraries ${TensorRT_LIBRARY})

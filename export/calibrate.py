@@ -10,11 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from runtime import Calibration, DivergedError, Engine, InputError, Spec, cli, files, readers
-from runtime.scoring import Task, add_data_arguments
+from runtime.scores.scoring import Task, add_data_arguments
 
 with cli.needs_extra("export"):
-    from export import engines, trust, unseen
-    from export.search import LEAST_LOOK, Search
+    from export import engines
+    from export.calibration import trust, unseen
+    from export.calibration.search import LEAST_LOOK, Search
     from training.checkpoint import Checkpoint
     from training.data import channel_statistics
 

@@ -8,7 +8,8 @@ from onnx import helper, numpy_helper
 
 from export import metadata
 from export.onnx_graph import build_graph
-from runtime import _core, memory, spec
+from runtime import _core, memory
+from runtime.engine import spec
 from runtime.errors import EngineError
 from training import checkpoint as checkpoints
 from training import footprint

@@ -1,16 +1,16 @@
 """Adaptive rollouts of diffusion-model PDE surrogates."""
 
 from runtime import interrupts  # noqa: F401  (first, since the other imports take time)
-from runtime.engine import Engine
+from runtime.engine.controller import Engine
+from runtime.engine.meaning import Meaning
+from runtime.engine.results import Result, Settings, Window
+from runtime.engine.spec import Calibration, Spec, probe_input
+from runtime.engine.stream import Piece, State
+from runtime.engine.trust import OldCalibrationWarning, Withheld
 from runtime.errors import DeviceError, DivergedError, EngineError, InputError, RolloutError
-from runtime.meaning import Meaning
 from runtime.readers import Trajectories, read
-from runtime.results import Result, Settings, Window
-from runtime.runs import forecast
-from runtime.spec import Calibration, Spec, probe_input
-from runtime.stream import Piece, State
-from runtime.tally import Tally
-from runtime.trust import OldCalibrationWarning, Withheld
+from runtime.runs.run import forecast
+from runtime.runs.tally import Tally
 
 __all__ = [
     "Calibration",

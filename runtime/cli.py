@@ -12,8 +12,8 @@ from typing import Any
 from tqdm import tqdm
 
 from runtime import interrupts
+from runtime.engine.trust import OldCalibrationWarning
 from runtime.errors import RolloutError
-from runtime.trust import OldCalibrationWarning
 
 # PyTorch and the C++ library have no exception type of their own for it.
 OUT_OF_MEMORY = ("can't allocate memory", "bad_alloc", "Cannot allocate memory")

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from runtime.results import Result
+    from runtime.engine.results import Result
 
 
 class RolloutError(Exception):

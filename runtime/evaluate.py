@@ -9,21 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from runtime import (
-    DivergedError,
-    Engine,
-    Withheld,
-    cli,
-    estimates,
-    files,
-    launch,
-    options,
-    readers,
-    scoring,
-    summary,
-)
-from runtime.ranks import Ranks
-from runtime.scoring import Scores, Task
+from runtime import DivergedError, Engine, Withheld, cli, files, options, readers
+from runtime.runs import launch
+from runtime.runs.ranks import Ranks
+from runtime.scores import estimates, scoring, summary
+from runtime.scores.scoring import Scores, Task
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 PERSISTENCE = "persistence_"
@@ -125,7 +115,7 @@ def work(args: argparse.Namespace, ranks: Ranks) -> None:
     if args.plot:
         files.check_output(args.plot, PLOT_SUFFIXES, args.overwrite, [*data.paths, engine.path])
         with cli.needs_extra("plot"):
-            from runtime import paper_figures
+            from runtime.plots import paper_figures
 
     scores = scoring.shared(ranks, task, lambda rows: measure(engine, task, rows, sampling))
     found = report(engine, scores, args.ddim_steps)

@@ -9,11 +9,12 @@ from typing import Any
 
 from runtime import Calibration, EngineError, InputError, Spec, _core, bundled, cli, readers
 from runtime.backends.survey import survey
-from runtime.meaning import Landmarks
-from runtime.readers import formats, place
-from runtime.readers.coordinates import Step
-from runtime.readers.roles import SPACE
-from runtime.trust import Withheld
+from runtime.engine.meaning import Landmarks
+from runtime.engine.trust import Withheld
+from runtime.readers import formats
+from runtime.readers.layout.roles import SPACE
+from runtime.readers.meaning import place
+from runtime.readers.meaning.coordinates import Step
 
 ENGINE_SUFFIXES = (".onnx", ".kernels", ".plan", ".safetensors")
 

@@ -4,11 +4,12 @@ import argparse
 import os
 from typing import Any
 
-from runtime import Engine, _core, backends, bundled, cli, launch
-from runtime.engine import MAX_BATCH
-from runtime.ensembles import MAX_MEMBERS
-from runtime.inputs import whole_number
-from runtime.ranks import ALONE, Ranks
+from runtime import Engine, _core, backends, bundled, cli
+from runtime.engine.arguments import whole_number
+from runtime.engine.controller import MAX_BATCH
+from runtime.runs import launch
+from runtime.runs.ensembles import MAX_MEMBERS
+from runtime.runs.ranks import ALONE, Ranks
 
 # Those that hold for every engine, so that nobody waits for one to compile to hear of them.
 LIMITS = {

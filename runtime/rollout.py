@@ -8,13 +8,14 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from runtime import Engine, InputError, _core, bundled, cli, files, launch, options, readers
-from runtime.engine import DEFAULT_FRAMES
-from runtime.plots import Reel
-from runtime.ranks import Ranks
-from runtime.runs import Run, check_finite
-from runtime.tally import Tally
-from runtime.trust import Withheld
+from runtime import Engine, InputError, _core, bundled, cli, files, options, readers
+from runtime.engine.controller import DEFAULT_FRAMES
+from runtime.engine.trust import Withheld
+from runtime.plots import PlotData
+from runtime.runs import launch
+from runtime.runs.ranks import Ranks
+from runtime.runs.run import Run, check_finite
+from runtime.runs.tally import Tally
 from runtime.writers import Unfinished
 
 PLOT_SUFFIXES = (".png", ".gif", ".svg", ".pdf")
@@ -66,12 +67,12 @@ def read_input(args: argparse.Namespace, engine: Engine) -> tuple[readers.Trajec
     raise InputError("no bundled start fits this engine; pass --input")
 
 
-def prepare_plot(args: argparse.Namespace, run: Run) -> Reel:
+def prepare_plot(args: argparse.Namespace, run: Run) -> PlotData:
     overwrite = args.overwrite or (args.resume and Unfinished(args.output).may_replace())
     files.check_output(args.plot, PLOT_SUFFIXES, overwrite, [*run.data.paths, run.engine.path])
     with cli.needs_extra("plot"):
         import runtime.plots.figures  # noqa: F401
-    return Reel(run)
+    return PlotData(run)
 
 
 def advise(args: argparse.Namespace, run: Run, note: str) -> None:
@@ -96,7 +97,7 @@ def advise(args: argparse.Namespace, run: Run, note: str) -> None:
         print(note, file=sys.stderr)
 
 
-def roll_out(args: argparse.Namespace, run: Run, reel: Reel | None) -> Tally:
+def roll_out(args: argparse.Namespace, run: Run, plot_data: PlotData | None) -> Tally:
     output = run.writing(args.output, args.overwrite, args.resume) if args.output else None
     with output or nullcontext("") as note:
         advise(args, run, note)
@@ -107,7 +108,7 @@ def roll_out(args: argparse.Namespace, run: Run, reel: Reel | None) -> Tally:
             def leave_out(frames: int) -> None:
                 bar.total = total - frames
 
-            return run.roll_out(bar.update, reel.add if reel else None, leave_out)
+            return run.roll_out(bar.update, plot_data.add if plot_data else None, leave_out)
 
 
 def report_strays(engine: Engine, tally: Tally) -> None:
@@ -185,16 +186,16 @@ def work(args: argparse.Namespace, ranks: Ranks) -> None:
     data, source = read_input(args, engine)
     keywords = options.sampling(args) | {"given": args.given, "ensemble": args.ensemble}
     run = Run(engine, data, args.frames, ranks=ranks, **keywords)
-    reel = prepare_plot(args, run) if args.plot else None
+    plot_data = prepare_plot(args, run) if args.plot else None
 
     started = time.perf_counter()
-    tally = roll_out(args, run, reel)
+    tally = roll_out(args, run, plot_data)
     seconds = time.perf_counter() - started
-    if reel and ranks.leads:
+    if plot_data and ranks.leads:
         from runtime.plots import figures
 
-        reel.withheld = tally.withheld_from_first()
-        figures.write(reel, args.plot)
+        plot_data.withheld = tally.withheld_from_first()
+        figures.write(plot_data, args.plot)
     ranks.gather(None)  # so that a divergence fails all of them at once
     check_finite(tally)
     if ranks.leads:

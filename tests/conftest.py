@@ -1,37 +1,21 @@
-import functools
 import importlib.util
 import os
 from types import SimpleNamespace
 
 import pytest
 
-from runtime import DeviceError, _core
-from tests.fake_cuda import FakeDriver
+from tests.support.gpu import no_gpu_reason
 
 # Before PyTorch loads: the threads of parallel test processes would spin against each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 # These cannot be imported without their libraries, which a machine kept for GPU tests may lack.
 NEEDS = {
-    "test_accuracy.py": ["neuralop", "matplotlib"],
-    "test_fno.py": ["neuralop"],
-    "test_benchmark_files.py": ["h5netcdf", "zarr"],
+    "benchmarks/test_accuracy.py": ["neuralop", "matplotlib"],
+    "benchmarks/test_fno.py": ["neuralop"],
+    "benchmarks/test_files.py": ["h5netcdf", "zarr"],
 }
 collect_ignore = [n for n, needs in NEEDS.items() if not all(map(importlib.util.find_spec, needs))]
-
-# Set by test_fake_cuda.py for the process in which it runs the core's GPU tests.
-FAKE = FakeDriver(os.environ["FAKE_CUDA"]) if "FAKE_CUDA" in os.environ else None
-if FAKE:
-    FAKE["capability"] = int(os.environ.get("FAKE_CUDA_CAPABILITY", 90))
-
-
-@functools.cache
-def no_gpu_reason():
-    try:
-        _core.open_gpu(0)
-    except DeviceError as error:
-        return f"needs a GPU: {error}"
-    return None
 
 
 def pytest_report_header():
@@ -45,8 +29,8 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def small():
-    from tests.denoisers import lenient
-    from tests.models import SMALL, random_checkpoint
+    from tests.support.denoisers import lenient
+    from tests.support.models import SMALL, random_checkpoint
 
     calibration = lenient(ddim_steps=3, tau=1e3, tolerance=0.5, error_gain=0.01)
     return random_checkpoint(calibrations=[calibration], **SMALL)
@@ -62,9 +46,14 @@ def small_onnx(small, tmp_path_factory):
 
 
 @pytest.fixture
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
 def toy(tmp_path, monkeypatch):
     """A toy engine and a start in the working folder, on which the commands run."""
-    from tests import toy_rollout
+    from tests.support import toy_rollout
 
     def open_engine(args, ranks):
         return toy_rollout.open_engine(args.engine, lambda: found.before_window())

@@ -11,8 +11,8 @@ import safetensors.torch
 from torch import Tensor
 
 from runtime import files
+from runtime.engine.spec import Spec, known_fields
 from runtime.errors import EngineError
-from runtime.spec import Spec, known_fields
 from training.fingerprints import Fingerprints
 from training.model import Config, DiT
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from runtime import Spec, cli, readers
 from runtime.errors import InputError
-from runtime.readers.fields import engine_names
+from runtime.readers.layout.fields import engine_names
 from training.presets import DISTILLATION
 
 with cli.needs_extra("export"):

@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from runtime import metrics
+from runtime.scores import metrics
 from training import diffusion
 
 # At 1 the spread would equal the error of the mean, and a sample would be √2 times as far off.

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from runtime import InputError, Spec, Trajectories
-from runtime.spec import is_constant
+from runtime.engine.spec import is_constant
 from training.checkpoint import Checkpoint
 from training.data import Statistics, channel_statistics
 

@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from runtime import files
+from runtime.engine.spec import Spec
 from runtime.errors import InputError
 from runtime.readers import Trajectories, wrap
-from runtime.spec import Spec
 from training import diffusion, distillation
 from training.checkpoint import Checkpoint
 from training.data import Examples, channel_statistics, check_symmetries, hold_out

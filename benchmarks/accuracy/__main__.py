@@ -6,18 +6,19 @@ import sys
 from pathlib import Path
 
 from runtime import Engine, InputError, backends, bundled, cli, files, readers
-from runtime.scoring import Task
+from runtime.scores.scoring import Task
 
 with cli.needs_extra("benchmark"):
-    from benchmarks import machine, rollout
     from benchmarks.accuracy import markdown, plot, rivals
     from benchmarks.accuracy.methods import Model, Operator
     from benchmarks.accuracy.runner import Data, Runner
     from benchmarks.accuracy.store import Store
     from benchmarks.accuracy.study import TABLES, Study
-    from benchmarks.contenders import CONTENDERS
-    from benchmarks.job import DDIM_STEPS, Json
-    from benchmarks.plot import SUFFIXES
+    from benchmarks.common import machine
+    from benchmarks.harness.contenders import CONTENDERS
+    from benchmarks.harness.job import DDIM_STEPS, Json
+    from benchmarks.rollout import command as rollout
+    from benchmarks.rollout.plot import SUFFIXES
     from training.simulate import SIMULATORS, simulate
 
 # The paper's. The other systems are given their context alone.

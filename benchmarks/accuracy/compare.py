@@ -3,11 +3,11 @@
 import numpy as np
 from scipy import stats
 
-from benchmarks.job import Json
-from runtime import estimates, scoring, summary
-from runtime.estimates import Estimate
-from runtime.results import window_steps
-from runtime.scoring import Scores
+from benchmarks.harness.job import Json
+from runtime.engine.results import window_steps
+from runtime.scores import estimates, scoring, summary
+from runtime.scores.estimates import Estimate
+from runtime.scores.scoring import Scores
 
 CORRELATION = "uncertainty_error_correlation"
 

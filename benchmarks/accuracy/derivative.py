@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import window
-from runtime import Engine, Spec, metrics, scoring, sweep
-from runtime.scoring import Scores, Task
+from benchmarks.rivals import window
+from runtime import Engine, Spec
+from runtime.scores import metrics, scoring, sweep
+from runtime.scores.scoring import Scores, Task
 
 
 def changes(frames: np.ndarray, spec: Spec) -> np.ndarray:

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable, Sequence
 
-from benchmarks import table
 from benchmarks.accuracy.compare import CORRELATION
-from benchmarks.job import Json
+from benchmarks.harness.job import Json
+from benchmarks.rollout import table
 
 Column = tuple[str, Callable[[Json], str]]
 NOT_THE_SAME_SETTINGS = (

@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks import no_network, timing
 from benchmarks.accuracy import derivative
-from benchmarks.job import Json
+from benchmarks.common import no_network, timing
+from benchmarks.harness.job import Json
 from export import onnx_engine
-from runtime import Engine, EngineError, InputError, scoring
-from runtime.scoring import Scores, Task
+from runtime import Engine, EngineError, InputError
+from runtime.scores import scoring
+from runtime.scores.scoring import Scores, Task
 
 TIMED_WINDOWS = 2
 

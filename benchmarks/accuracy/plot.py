@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from benchmarks import table
 from benchmarks.accuracy.markdown import NOT_THE_SAME_SETTINGS
-from benchmarks.job import Json
+from benchmarks.harness.job import Json
+from benchmarks.rollout import table
 from runtime import files
 
 # A label, a marker and a colour for each kind of row.

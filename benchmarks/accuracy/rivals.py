@@ -4,11 +4,11 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.accuracy.methods import Model
-from benchmarks.contenders import CONTENDERS
-from benchmarks.job import DDIM_STEPS, SAMPLES
-from benchmarks.race import Race, Settings
-from benchmarks.subject import Subject
-from benchmarks.targets import COMPILED
+from benchmarks.harness.comparison import Comparison, Settings
+from benchmarks.harness.contenders import CONTENDERS
+from benchmarks.harness.job import DDIM_STEPS, SAMPLES
+from benchmarks.harness.timed_model import TimedModel
+from benchmarks.rollout.targets import COMPILED
 from runtime import EngineError
 
 NAMES = ("eager", *COMPILED)
@@ -19,7 +19,7 @@ def kind_of(device: str) -> str:
     return "cpu" if device == "cpu" else "cuda"
 
 
-def seconds_for_work(name: str, baseline: Model, subject: Subject, seconds: float) -> float:
+def seconds_for_work(name: str, baseline: Model, subject: TimedModel, seconds: float) -> float:
     """For each frame through the network, which is how the baseline's own work is counted."""
     engine, spec = baseline.engine, baseline.spec
     settings = Settings(
@@ -33,7 +33,7 @@ def seconds_for_work(name: str, baseline: Model, subject: Subject, seconds: floa
         studies=False,
     )
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        (row,) = Race(settings, [CONTENDERS[name]], Path(folder)).run([subject])["rows"]
+        (row,) = Comparison(settings, [CONTENDERS[name]], Path(folder)).run([subject])["rows"]
     if "failure" in row:
         raise EngineError(f"{name} failed: {row['failure']}")
     work = baseline.batch * SAMPLES * DDIM_STEPS * (spec.context + spec.future)

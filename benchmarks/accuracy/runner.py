@@ -9,9 +9,9 @@ import numpy as np
 
 from benchmarks.accuracy.methods import Method
 from benchmarks.accuracy.store import Store, digest
-from benchmarks.job import Json
+from benchmarks.harness.job import Json
 from runtime import EngineError, cli
-from runtime.scoring import Scores, Task
+from runtime.scores.scoring import Scores, Task
 
 
 class Data:

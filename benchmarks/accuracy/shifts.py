@@ -11,9 +11,10 @@ import numpy as np
 from scipy import ndimage
 
 from benchmarks.accuracy.methods import Method, Model
-from benchmarks.job import Json
-from runtime import DivergedError, Spec, Withheld, estimates, metrics, summary
-from runtime.scoring import Scores, Task
+from benchmarks.harness.job import Json
+from runtime import DivergedError, Spec, Withheld
+from runtime.scores import estimates, metrics, summary
+from runtime.scores.scoring import Scores, Task
 from training.simulate import SIMULATORS
 
 

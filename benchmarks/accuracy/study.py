@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from benchmarks.accuracy import compare, derivative, rivals, shifts
 from benchmarks.accuracy.methods import PERSISTENCE, Method, Model, Operator
 from benchmarks.accuracy.runner import Data, Runner
-from benchmarks.job import DDIM_STEPS, Json
-from benchmarks.subject import Subject
-from runtime import summary
-from runtime.scoring import Scores
+from benchmarks.harness.job import DDIM_STEPS, Json
+from benchmarks.harness.timed_model import TimedModel
+from runtime.scores import summary
+from runtime.scores.scoring import Scores
 
 OURS, BASELINE = "Ours, as calibrated", "Paper's recipe, our engine"
 LEAST_CORRELATION = 0.9
@@ -36,7 +36,7 @@ class Study:
     fno: Operator | None = None
     regression: Model | None = None
     baseline: Model | None = None
-    subject: Subject | None = None  # the baseline's model, for `rival_names`
+    subject: TimedModel | None = None  # the baseline's model, for `rival_names`
     rival_names: Sequence[str] = ()
     shift_seed: int = 2  # of the noise and the simulations in the table of shifted inputs
 

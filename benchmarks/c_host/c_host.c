@@ -1,6 +1,6 @@
-/* Times whole rollouts of one trajectory through the C API, as benchmarks/worker.py times Python's:
- * host arrays, fixed steps of F, and one window first that is not timed. It prints each rollout's
- * milliseconds per window, for
+/* Times whole rollouts of one trajectory through the C API, as benchmarks/harness/worker.py times
+ * Python's: host arrays, fixed steps of F, and one window first that is not timed. It prints each
+ * rollout's milliseconds per window, for
  *
  *   python -m benchmarks.rollout --trajectories 1 --external \
  *     'c=c_host {engine} {device} {threads} {trajectories} {frames} {seconds}'

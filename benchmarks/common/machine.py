@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import timing
-from benchmarks.job import Json
-from benchmarks.torch_rivals import DTYPES
+from benchmarks.common import timing
+from benchmarks.harness.job import Json
+from benchmarks.rivals.torch_rivals import DTYPES
 
 PACKAGES = (
     *("diffusion-rollout", "numpy", "torch", "triton", "onnxruntime", "onnxruntime-gpu"),

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, helper
 
-from benchmarks import ours
+from benchmarks.harness import ours
 from runtime import Engine, Spec, _core
 from runtime.backends.cpu import view
-from runtime.spec import KEY
+from runtime.engine.spec import KEY
 
 
 def write_bare_engine(path: Path, spec: Spec, **extra: Any) -> Path:

@@ -13,11 +13,11 @@ BEGAN = time.monotonic()  # the imports below take seconds, and count
 with cli.needs_extra("export"):
     import torch
 
-    from benchmarks import machine
+    from benchmarks.common import machine
     from benchmarks.gpu import engines, results
     from benchmarks.gpu.run import Run
     from benchmarks.gpu.stages import STAGES, shares
-    from benchmarks.job import Json
+    from benchmarks.harness.job import Json
     from export.kernels.archs import archs_for
     from export.kernels.tiles import REFERENCE_CONFIGS
     from export.kernels.trial import REHEARSAL_ARCH

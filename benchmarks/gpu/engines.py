@@ -14,12 +14,12 @@ from typing import Any
 
 from benchmarks.gpu.results import FAILED, UNFINISHED
 from benchmarks.gpu.stage import NotRun, Stage
-from benchmarks.job import Json
-from benchmarks.models import random_checkpoint, random_context
+from benchmarks.harness.job import Json
 from export import kernels, models, onnx_engine, parity
 from export.kernels import interpret, tiles
 from export.kernels.trial import REHEARSAL_CONFIG
 from export.plan import isolated
+from export.random_models import random_checkpoint, random_context
 from runtime import Engine, Spec, _core, bundled, files
 from runtime.errors import EngineError
 from training.checkpoint import Checkpoint

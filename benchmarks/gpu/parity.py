@@ -3,10 +3,10 @@
 import functools
 from pathlib import Path
 
-from benchmarks.contenders import is_installed
 from benchmarks.gpu import engines
 from benchmarks.gpu.results import NOT_RUN
 from benchmarks.gpu.stage import Check, NotRun, Stage
+from benchmarks.harness.contenders import is_installed
 from export import onnx_engine, parity
 from export.plan import choice
 from runtime import Engine

@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.gpu import engines
 from benchmarks.gpu.stage import Check, Stage
-from benchmarks.models import random_context
+from export.random_models import random_context
 from runtime import Result
 from runtime.errors import EngineError
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from benchmarks import table
 from benchmarks.gpu.results import TILES
-from benchmarks.job import DDIM_STEPS, SAMPLES, Json
+from benchmarks.harness.job import DDIM_STEPS, SAMPLES, Json
+from benchmarks.rollout import table
 
 REHEARSAL = (
     "This is a rehearsal on the CPU. Nothing ran on a GPU, and nothing is timed. dit.kernels ran "

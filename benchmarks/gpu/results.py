@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.job import Json
+from benchmarks.harness.job import Json
 from runtime import files
 from runtime.errors import InputError
 

@@ -13,7 +13,7 @@ from benchmarks.gpu import report, results, session
 from benchmarks.gpu.results import FAILED, NOT_RUN, PASSED, UNFINISHED
 from benchmarks.gpu.stage import Stage
 from benchmarks.gpu.stages import STAGES
-from benchmarks.job import Json
+from benchmarks.harness.job import Json
 from export.plan import isolated
 from runtime import cli
 

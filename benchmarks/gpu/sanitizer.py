@@ -12,9 +12,9 @@ import numpy as np
 
 from benchmarks.gpu import engines
 from benchmarks.gpu.stage import Check, NotRun, Stage
-from benchmarks.job import SAMPLES
-from benchmarks.models import random_context
+from benchmarks.harness.job import SAMPLES
 from export.plan import isolated
+from export.random_models import random_context
 from runtime import Spec, _core
 from runtime.errors import EngineError
 

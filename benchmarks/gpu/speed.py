@@ -7,15 +7,16 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import process, targets
-from benchmarks.contenders import CONTENDERS
 from benchmarks.gpu import engines, results
 from benchmarks.gpu.results import FAILED, NOT_RUN, PASSED, UNFINISHED
 from benchmarks.gpu.stage import Check, NotRun, Stage
-from benchmarks.job import Json
-from benchmarks.race import Race, Settings
-from benchmarks.subject import Subject
-from benchmarks.table import case_name
+from benchmarks.harness import process
+from benchmarks.harness.comparison import Comparison, Settings
+from benchmarks.harness.contenders import CONTENDERS
+from benchmarks.harness.job import Json
+from benchmarks.harness.timed_model import TimedModel
+from benchmarks.rollout import targets
+from benchmarks.rollout.table import case_name
 from export.kernels import tiles
 from export.kernels import tune as tuner
 from export.kernels.trial import Trial
@@ -96,7 +97,7 @@ def _race(stage: Stage, shapes: list[str], tuned: bool) -> None:
     subjects = []
     for shape in shapes:
         checkpoint, path = engines.load(shape), engines.runnable(stage, shape, tuned)
-        subjects.append(Subject(shape, checkpoint.spec, checkpoint, (contenders[0].file, path)))
+        subjects.append(TimedModel(shape, checkpoint.spec, checkpoint, (contenders[0].file, path)))
         stage.save("kernels", {shape: _tile_sizes(engines.target(stage, shape, tuned))})
 
     # A rival that cannot compile in time is given up early enough for the others to be timed.
@@ -116,7 +117,7 @@ def _race(stage: Stage, shapes: list[str], tuned: bool) -> None:
     # Both races use one folder, and so one cache of the rival's compiled code.
     folder = Path(stage.work, "race")
     folder.mkdir(exist_ok=True)
-    contest = Race(settings, contenders, folder)
+    contest = Comparison(settings, contenders, folder)
     if stage.rehearsal:
         contest.precisions = ["fp32"]  # some CPUs take many seconds for a large product in bf16
     report = contest.run(

@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmarks.gpu import results
 from benchmarks.gpu.results import FAILED, NOT_RUN, PASSED, UNFINISHED
-from benchmarks.job import Json
+from benchmarks.harness.job import Json
 from export.plan import isolated
 from runtime.errors import RolloutError
 

@@ -12,10 +12,12 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import machine, process, subject, targets
-from benchmarks.contenders import Contender
-from benchmarks.job import Job, Json
-from benchmarks.subject import Subject
+from benchmarks.common import machine
+from benchmarks.harness import process, timed_model
+from benchmarks.harness.contenders import Contender
+from benchmarks.harness.job import Job, Json
+from benchmarks.harness.timed_model import TimedModel
+from benchmarks.rollout import targets
 from export.plan import isolated
 from runtime.errors import EngineError
 from training.model import Config
@@ -39,7 +41,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Case:
-    subject: Subject
+    subject: TimedModel
     trajectories: int
     windows: int
 
@@ -48,7 +50,7 @@ class Case:
         return {"shape": self.subject.name, "trajectories": self.trajectories}
 
 
-class Race:
+class Comparison:
     def __init__(self, settings: Settings, contenders: list[Contender], folder: Path) -> None:
         self.settings, self.contenders, self.folder = settings, contenders, folder
         self.began = time.monotonic()
@@ -58,7 +60,7 @@ class Race:
         self.skipped: list[str] = []
 
     def run(
-        self, subjects: list[Subject], progress: Callable[[Json], object] = lambda report: None
+        self, subjects: list[TimedModel], progress: Callable[[Json], object] = lambda report: None
     ) -> Json:
         """`progress` is given the report so far, whenever that has grown."""
         settings = self.settings
@@ -114,10 +116,10 @@ class Race:
                 progress(report)
         return report
 
-    def cases(self, each: Subject) -> list[Case]:
+    def cases(self, each: TimedModel) -> list[Case]:
         settings = self.settings
         cases: list[Case] = []
-        flops = each.flops or subject.window_flops(Config())
+        flops = each.flops or timed_model.window_flops(Config())
         for count in settings.counts:
             least = count * flops / self.rates["fp32"]
             if cases and settings.skip_slow and least > settings.seconds:
@@ -144,7 +146,7 @@ class Race:
             self.say(f"{path.parent.name}: building {path.name}")
             try:
                 isolated.call(
-                    f"building {path.name}", self.settings.timeout, subject.build, str(path)
+                    f"building {path.name}", self.settings.timeout, timed_model.build, str(path)
                 )
             except EngineError as error:
                 self.unbuilt[path] = str(error)

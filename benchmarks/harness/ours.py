@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.job import DDIM_STEPS, SAMPLES, Job, Started
+from benchmarks.harness.job import DDIM_STEPS, SAMPLES, Job, Started
 from runtime import Engine, Result
 
 

@@ -13,9 +13,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks import memory
-from benchmarks.contenders import CONTENDERS, Contender
-from benchmarks.job import Job, Json
+from benchmarks.common import memory
+from benchmarks.harness.contenders import CONTENDERS, Contender
+from benchmarks.harness.job import Job, Json
 from export.plan import isolated
 
 # Rivals allocate as they go. By default glibc hands large blocks back, and faults them in anew.
@@ -107,7 +107,7 @@ class Process:
 class Worker(Process):
     def __init__(self, job: Job, timeout: float) -> None:
         request = json.dumps(dataclasses.asdict(job))
-        super().__init__([sys.executable, "-m", "benchmarks.worker", request], job, timeout)
+        super().__init__([sys.executable, "-m", "benchmarks.harness.worker", request], job, timeout)
         self.ready = False
 
     def wait_until_ready(self) -> None:

@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks import job, no_network, plain_graphs, torch_loop, window
-from benchmarks.contenders import PLAIN_ONNX, PLAIN_OPENVINO
-from benchmarks.models import random_context
-from benchmarks.torch_rivals import eager_update
+from benchmarks.common import no_network
+from benchmarks.harness import job
+from benchmarks.harness.contenders import PLAIN_ONNX, PLAIN_OPENVINO
+from benchmarks.rivals import plain_graphs, torch_loop, window
+from benchmarks.rivals.torch_rivals import eager_update
 from export import engines
+from export.random_models import random_context
 from runtime import Spec
 from training.checkpoint import Checkpoint
 from training.diffusion import to_frames
@@ -20,7 +22,7 @@ from training.model import Config, visible_tokens
 
 
 @dataclass(frozen=True)
-class Subject:
+class TimedModel:
     name: str
     spec: Spec
     checkpoint: Checkpoint | None  # None for an engine that does not hold its own

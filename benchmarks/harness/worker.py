@@ -10,9 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import timing, window
-from benchmarks.contenders import CONTENDERS
-from benchmarks.job import NOISE, REFERENCE, Job, Json
+from benchmarks.common import timing
+from benchmarks.harness.contenders import CONTENDERS
+from benchmarks.harness.job import NOISE, REFERENCE, Job, Json
+from benchmarks.rivals import window
 
 
 def start(job: Job) -> tuple[Json, Callable[[], Json]]:
@@ -41,7 +42,7 @@ def start(job: Job) -> tuple[Json, Callable[[], Json]]:
 
 
 def start_study(job: Job) -> tuple[Json, Callable[[], Json]]:
-    from benchmarks import studies
+    from benchmarks.rollout import studies
 
     return {}, lambda: studies.run(job)
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks import torch_loop, window
-from benchmarks.job import CHECKPOINT, Job, Started
+from benchmarks.harness.job import CHECKPOINT, Job, Started
+from benchmarks.rivals import torch_loop, window
 from export.plan.builder import row_limit
 from runtime.backends import graph
 from runtime.backends import tensorrt as libraries

@@ -6,15 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import timing, window
-from benchmarks.job import SAMPLES, Job, Started
+from benchmarks.common import timing
+from benchmarks.harness.job import SAMPLES, Job, Started
+from benchmarks.rivals import window
 from runtime.backends.openvino import ov
 
 GRAPHS = {"convert_model": ".xml", "torch.onnx.export": ".onnx"}
 HINTS = ("LATENCY", "THROUGHPUT")
 
 
-class Network:
+class CompiledGraph:
     """For latency a request takes one trajectory. For throughput it takes one row."""
 
     def __init__(self, job: Job, source: str, hint: str) -> None:
@@ -51,10 +52,10 @@ def start(job: Job) -> Started:
     def seconds(choice: tuple[str, str]) -> float:
         rows = min(job.rows, 2 * job.threads)
         inputs = draw(rows, spec.context), draw(rows, spec.future), 0.5
-        return timing.typical(functools.partial(Network(job, *choice), *inputs))
+        return timing.typical(functools.partial(CompiledGraph(job, *choice), *inputs))
 
     source, hint = min(itertools.product(GRAPHS, HINTS), key=seconds)
-    network = Network(job, source, hint)
+    network = CompiledGraph(job, source, hint)
 
     def rollout(contexts: np.ndarray, windows: int, noise: np.ndarray | None) -> np.ndarray:
         context, frames = (contexts - mean) / std, []

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks import window
-from benchmarks.job import DDIM_STEPS, SAMPLES
+from benchmarks.harness.job import DDIM_STEPS, SAMPLES
+from benchmarks.rivals import window
 from runtime import Spec
 
 # From the context, x and the DDIM step's index to the next x.

@@ -17,9 +17,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks import timing, torch_loop, window
-from benchmarks.job import SAMPLES, Job, Started
-from benchmarks.torch_loop import TorchLoop
+from benchmarks.common import timing
+from benchmarks.harness.job import SAMPLES, Job, Started
+from benchmarks.rivals import torch_loop, window
+from benchmarks.rivals.torch_loop import TorchLoop
 from training import model as dit
 from training.checkpoint import Checkpoint
 from training.model import LOGIT_SCALE, DiT, KeysValues

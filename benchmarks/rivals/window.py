@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.job import DDIM_STEPS, SAMPLES
+from benchmarks.harness.job import DDIM_STEPS, SAMPLES
 from runtime import Spec
 
 LEVELS = [1 - step / DDIM_STEPS for step in range(DDIM_STEPS)]

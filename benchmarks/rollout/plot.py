@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from benchmarks import table, targets
-from benchmarks.job import Json
+from benchmarks.harness.job import Json
+from benchmarks.rollout import table, targets
 from runtime import files
 
 SUFFIXES = (".png", ".svg", ".pdf")

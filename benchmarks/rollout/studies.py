@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import no_network, ours, timing, window
-from benchmarks.contenders import CONTENDERS
-from benchmarks.job import DDIM_STEPS, Job, Json
+from benchmarks.common import no_network, timing
+from benchmarks.harness import ours
+from benchmarks.harness.contenders import CONTENDERS
+from benchmarks.harness.job import DDIM_STEPS, Job, Json
+from benchmarks.rivals import window
 from runtime import Engine
 
 

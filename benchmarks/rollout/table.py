@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 
-from benchmarks.job import Json
+from benchmarks.harness.job import Json
 
 # A heading, a row's key and its format.
 COLUMNS = (

@@ -3,8 +3,8 @@
 import operator
 from dataclasses import dataclass
 
-from benchmarks.job import Json
-from benchmarks.models import REFERENCE_SHAPES
+from benchmarks.common.shapes import REFERENCE_SHAPES
+from benchmarks.harness.job import Json
 
 ALL_COUNTS = (1, 8, 120)
 COMPILED = ("compile-fp16", "compile-fp32", "compile-bf16")

@@ -4,8 +4,8 @@
 #include <memory>
 #include <vector>
 
-#include "device.h"
-#include "engine_file.h"
+#include "device/device.h"
+#include "formats/engine_file.h"
 
 namespace dro {
 

@@ -4,9 +4,9 @@
 #include <map>
 #include <optional>
 
-#include "backend.h"
-#include "cuda_driver.h"
-#include "gpu_advice.h"
+#include "backends/backend.h"
+#include "device/cuda_driver.h"
+#include "device/gpu_advice.h"
 
 namespace dro {
 namespace {

@@ -3,9 +3,9 @@
 #include <map>
 #include <mutex>
 
-#include "../engine.h"
-#include "backends.h"
-#include "onnx_session.h"
+#include "backends/onnx_session.h"
+#include "backends/optional.h"
+#include "core/engine.h"
 
 namespace dro {
 namespace {

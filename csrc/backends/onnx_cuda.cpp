@@ -1,8 +1,8 @@
 // dit.onnx on ONNX Runtime's CUDA provider. It allocates and synchronises, so it runs uncaptured.
 #include <algorithm>
 
-#include "backends.h"
-#include "onnx_session.h"
+#include "backends/onnx_session.h"
+#include "backends/optional.h"
 
 namespace dro {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "../backend.h"
+#include "backends/backend.h"
 
 namespace dro {
 

@@ -1,4 +1,4 @@
-#include "onnx_session.h"
+#include "backends/onnx_session.h"
 
 #include <cstdlib>
 #include <mutex>

@@ -3,8 +3,8 @@
 
 #include <onnxruntime_cxx_api.h>
 
-#include "../onnx_passes.h"
-#include "graph.h"
+#include "backends/onnx_graph.h"
+#include "formats/onnx_passes.h"
 
 namespace dro {
 

@@ -1,7 +1,7 @@
 // The back ends of the C library that need another library. CMake compiles in those it finds.
 #pragma once
 
-#include "../backend.h"
+#include "backends/backend.h"
 
 namespace dro {
 

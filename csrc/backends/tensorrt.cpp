@@ -7,9 +7,9 @@
 #include <map>
 #include <tuple>
 
-#include "../gpu_advice.h"
-#include "backends.h"
-#include "graph.h"
+#include "backends/onnx_graph.h"
+#include "backends/optional.h"
+#include "device/gpu_advice.h"
 
 namespace dro {
 namespace {

@@ -6,8 +6,8 @@
 #include <cstdio>
 #include <cstring>
 
-#include "../rollout.h"
-#include "backends.h"
+#include "backends/optional.h"
+#include "core/rollout.h"
 #include "diffusion_rollout.h"
 
 using namespace dro;

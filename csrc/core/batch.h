@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "engine.h"
+#include "core/engine.h"
 
 namespace dro {
 

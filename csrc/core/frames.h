@@ -3,7 +3,7 @@
 
 #include <stddef.h>
 
-#include "noise.h"
+#include "core/noise.h"
 
 namespace dro {
 

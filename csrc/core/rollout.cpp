@@ -1,4 +1,4 @@
-#include "rollout.h"
+#include "core/rollout.h"
 
 #include <algorithm>
 

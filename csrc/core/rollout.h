@@ -1,7 +1,7 @@
 // One trajectory, which its host advances at its own pace, feeds with real frames, and saves.
 #pragma once
 
-#include "batch.h"
+#include "core/batch.h"
 
 namespace dro {
 

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "rollout.h"
+#include "core/rollout.h"
 
 namespace dro {
 namespace {

@@ -1,4 +1,4 @@
-#include "schedule.h"
+#include "core/trajectory_queue.h"
 
 #include <algorithm>
 

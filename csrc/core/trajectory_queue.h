@@ -2,7 +2,7 @@
 // trajectory but what its slot needs, so its memory does not grow with the run.
 #pragma once
 
-#include "batch.h"
+#include "core/batch.h"
 
 namespace dro {
 

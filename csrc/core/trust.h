@@ -4,7 +4,7 @@
 #include <array>
 #include <cmath>
 
-#include "window.h"
+#include "core/window.h"
 
 namespace dro {
 
@@ -34,7 +34,7 @@ inline const char* describe(Withheld reason) {
   return kTexts[int(reason)];
 }
 
-// What a hindcast measures in one field. runtime/trust.py names them.
+// What a hindcast measures in one field. runtime/engine/trust.py names them.
 constexpr int kMissMeasures = 10;
 using Miss = std::array<float, kMissMeasures>;
 

@@ -4,7 +4,7 @@
 
 #include <stddef.h>
 
-#include "noise.h"
+#include "core/noise.h"
 
 namespace dro {
 

@@ -4,9 +4,9 @@
 #include <cstring>
 #include <new>
 
-#include "device.h"
-#include "error.h"
-#include "workers.h"
+#include "core/error.h"
+#include "device/device.h"
+#include "device/thread_pool.h"
 
 #ifdef __x86_64__
 #include <xmmintrin.h>

@@ -1,8 +1,8 @@
 #include <cstring>
 #include <mutex>
 
-#include "cuda_driver.h"
-#include "error.h"
+#include "core/error.h"
+#include "device/cuda_driver.h"
 
 // window_kernels.cu as PTX. Machine code from CUDA 13's nvcc would not load on a CUDA 12 driver.
 asm(".pushsection .rodata\n.balign 64\n.hidden dro_window_kernels\n"

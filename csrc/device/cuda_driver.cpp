@@ -1,8 +1,8 @@
-#include "cuda_driver.h"
+#include "device/cuda_driver.h"
 
 #include <dlfcn.h>
 
-#include "error.h"
+#include "core/error.h"
 
 // cuda.h renames some functions with macros, so a name is expanded before it is quoted.
 #define DRO_QUOTE(name) #name

@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "device.h"
+#include "device/device.h"
 
 namespace dro {
 

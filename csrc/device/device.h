@@ -7,9 +7,9 @@
 #include <memory>
 #include <string>
 
-#include "error.h"
-#include "frames.h"
-#include "window.h"
+#include "core/error.h"
+#include "core/frames.h"
+#include "core/window.h"
 
 namespace dro {
 

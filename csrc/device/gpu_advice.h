@@ -1,7 +1,7 @@
 // What to tell a user whose GPU cannot run the engine at hand.
 #pragma once
 
-#include "device.h"
+#include "device/device.h"
 
 namespace dro {
 

@@ -1,6 +1,6 @@
 // Stands in for the CUDA sources where there is no CUDA compiler.
-#include "backend.h"
-#include "error.h"
+#include "backends/backend.h"
+#include "core/error.h"
 
 namespace dro {
 

@@ -1,6 +1,6 @@
 // The CUDA form of a window. cuda_device.cpp launches these through the driver.
-#include "frames.h"
-#include "window.h"
+#include "core/frames.h"
+#include "core/window.h"
 
 using namespace dro;
 

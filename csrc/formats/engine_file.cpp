@@ -1,4 +1,4 @@
-#include "engine_file.h"
+#include "formats/engine_file.h"
 
 #include <array>
 #include <charconv>
@@ -7,7 +7,7 @@
 #include <fstream>
 #include <optional>
 
-#include "protobuf.h"
+#include "formats/protobuf.h"
 
 namespace dro {
 namespace {

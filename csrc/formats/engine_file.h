@@ -5,9 +5,9 @@
 #include <string>
 #include <string_view>
 
-#include "error.h"
-#include "json.h"
-#include "spec.h"
+#include "core/error.h"
+#include "formats/json.h"
+#include "formats/spec.h"
 
 namespace dro {
 

@@ -1,9 +1,9 @@
-#include "json.h"
+#include "formats/json.h"
 
 #include <charconv>
 #include <cmath>
 
-#include "error.h"
+#include "core/error.h"
 
 namespace dro {
 

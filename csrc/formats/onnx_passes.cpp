@@ -1,9 +1,9 @@
-#include "onnx_passes.h"
+#include "formats/onnx_passes.h"
 
 #include <algorithm>
 #include <set>
 
-#include "protobuf.h"
+#include "formats/protobuf.h"
 
 namespace dro {
 namespace {

@@ -2,7 +2,7 @@
 // each trajectory, and `denoise` once a DDIM step for each sample.
 #pragma once
 
-#include "engine_file.h"
+#include "formats/engine_file.h"
 
 namespace dro {
 

@@ -1,17 +1,17 @@
-#include "spec.h"
+#include "formats/spec.h"
 
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
 
-#include "error.h"
+#include "core/error.h"
 
 namespace dro {
 namespace {
 
 constexpr float kRangeMargin = 0.25f;     // of the training data's range, on either side
 constexpr float kConstantMargin = 1e-5f;  // of a constant field's value
-constexpr float kLargeOffset = 2;         // standard deviations, as in runtime/spec.py
+constexpr float kLargeOffset = 2;         // standard deviations, as in runtime/engine/spec.py
 constexpr int kMaxWindowFrames = 256;
 constexpr size_t kMaxFrameSize = size_t(1) << 26;
 

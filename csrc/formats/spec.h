@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "json.h"
-#include "trust.h"
+#include "core/trust.h"
+#include "formats/json.h"
 
 namespace dro {
 

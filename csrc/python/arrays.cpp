@@ -1,4 +1,4 @@
-#include "arrays.h"
+#include "python/arrays.h"
 
 namespace py = pybind11;
 

@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "../schedule.h"
+#include "core/trajectory_queue.h"
 
 namespace dro {
 

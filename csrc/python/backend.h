@@ -4,7 +4,7 @@
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 
-#include "../backend.h"
+#include "backends/backend.h"
 
 namespace dro {
 

@@ -1,4 +1,4 @@
-#include "jobs.h"
+#include "python/jobs.h"
 
 #include <pybind11/stl.h>
 

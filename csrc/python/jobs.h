@@ -1,7 +1,7 @@
 // The two ways in which Python feeds the scheduler: from and to whole arrays, or piece by piece.
 #pragma once
 
-#include "arrays.h"
+#include "python/arrays.h"
 
 namespace dro {
 
@@ -16,7 +16,7 @@ pybind11::tuple roll_out_arrays(Batch& batch, const Array& input, int64_t first_
                                 uint64_t seed, const Dense<uint64_t>& ids,
                                 const Dense<uint32_t>& members, const pybind11::object& progress);
 
-// runtime/stream.py describes the two functions. Returns the number of windows.
+// runtime/engine/stream.py describes the two functions. Returns the number of windows.
 int64_t roll_out_stream(Batch& batch, int64_t frames, const StepRule& rule, uint64_t seed,
                         const pybind11::function& next, const pybind11::function& deliver);
 

@@ -1,10 +1,10 @@
 // The core's Python module. runtime/_core.pyi gives its types.
 #include <pybind11/stl.h>
 
-#include "../onnx_passes.h"
-#include "../rollout.h"
-#include "backend.h"
-#include "jobs.h"
+#include "core/rollout.h"
+#include "formats/onnx_passes.h"
+#include "python/backend.h"
+#include "python/jobs.h"
 
 namespace py = pybind11;
 using namespace dro;

@@ -1,5 +1,5 @@
-// Cahn-Hilliard phase separation on a periodic grid, as training/cahn_hilliard.py solves it:
-// ∂c/∂t = M ∇²(f'(c) − κ ∇²c) with f = W c² (1 − c)², by pseudo-spectral, second-order
+// Cahn-Hilliard phase separation on a periodic grid, as training/simulators/cahn_hilliard.py solves
+// it: ∂c/∂t = M ∇²(f'(c) − κ ∇²c) with f = W c² (1 − c)², by pseudo-spectral, second-order
 // exponential Runge-Kutta steps.
 #pragma once
 

@@ -7,9 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from runtime import Engine, cli, scoring
-from runtime.scoring import Task
-from runtime.trust import MISS_MEASURES
+from runtime import Engine, cli
+from runtime.engine.trust import MISS_MEASURES
+from runtime.scores import scoring
+from runtime.scores.scoring import Task
 
 CONTEXTS, LEAST_FROM_EACH = 128, 6  # in all, and from each trajectory
 ORDER_STRIDE = 8  # the extrapolations are compared on one context in so many

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from runtime import Engine, cli, estimates, scoring, summary, sweep
-from runtime.scoring import Scores, Task
+from runtime import Engine, cli
+from runtime.scores import estimates, scoring, summary, sweep
+from runtime.scores.scoring import Scores, Task
 
 ERROR = "field_l2"  # in which every field counts alike
 DDIM_STEPS = (1, 2, 3, 5, 10)

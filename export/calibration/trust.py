@@ -10,19 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.interpolate import CubicSpline
 
-from export.hindcast import Hindcast
-from runtime import (
-    Calibration,
-    DivergedError,
-    Engine,
-    InputError,
-    Spec,
-    cli,
-    metrics,
-    scoring,
-    summary,
-)
-from runtime.scoring import Task
+from export.calibration.hindcast import Hindcast
+from runtime import Calibration, DivergedError, Engine, InputError, Spec, cli
+from runtime.scores import metrics, scoring, summary
+from runtime.scores.scoring import Task
 
 DEFAULT_TOLERANCE = 0.1
 # The share of trusted frames within the tolerance here, with a margin over 90% for unseen data.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from runtime import Spec, Trajectories
-from runtime.scoring import Task
+from runtime.scores.scoring import Task
 from training import parent
 from training.checkpoint import Checkpoint
 from training.data import hold_out, pieces

@@ -13,11 +13,11 @@ from export import metadata
 from export.kernels import tiles, weights
 from export.kernels.archs import ARCHS
 from export.kernels.compiler import RegisterRace, compile_kernel
-from export.kernels.program import Json, Network
+from export.kernels.program import Json, PackedModel
 from export.kernels.shape import Shape
 from runtime.backends import default_threads
+from runtime.engine.spec import KEY
 from runtime.errors import EngineError
-from runtime.spec import KEY
 from training.checkpoint import Checkpoint
 from training.model import DiT
 
@@ -55,12 +55,12 @@ def read(engine: bytes | Path) -> tuple[Json, dict[str, torch.Tensor]]:
         raise EngineError("this is not a whole dit.kernels engine; export it again") from error
 
 
-def network_of(model: DiT) -> Network:
+def network_of(model: DiT) -> PackedModel:
     shape = Shape.of(model.config)
-    return Network(shape, weights.pack(model, shape))
+    return PackedModel(shape, weights.pack(model, shape))
 
 
-def variants_for(network: Network, arch: str) -> dict[int, tiles.Settings]:
+def variants_for(network: PackedModel, arch: str) -> dict[int, tiles.Settings]:
     """The table's settings, made to fit this model, have no race and give any batch its bits."""
     variants, checked = tiles.look_up(network.shape, arch)
     if checked:

@@ -32,7 +32,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Network:
+class PackedModel:
     """A model ready for the kernels. `tensors` comes from `weights.pack`."""
 
     shape: Shape
@@ -141,7 +141,7 @@ class Network:
 class _Chain:
     """A window's launches. Under the causal mask, the first step's take the context along."""
 
-    def __init__(self, network: Network, settings: Settings, overlap: bool) -> None:
+    def __init__(self, network: PackedModel, settings: Settings, overlap: bool) -> None:
         self.network, self.settings, self.overlap = network, settings, overlap
         self.shape = network.shape
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from export.onnx_builder import Builder
+from export.onnx_graph.builder import Builder
 from training.model import LOGIT_SCALE, NORM_EPS, Config
 
 OPSET = 20

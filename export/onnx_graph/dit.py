@@ -8,13 +8,13 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from export import onnx_attention
-from export.onnx_attention import DOMAIN, OPSET, Attention
-from export.onnx_builder import Builder
+from export.onnx_graph import attention as onnx_attention
+from export.onnx_graph.attention import DOMAIN, OPSET, Attention
+from export.onnx_graph.builder import Builder
 from training.model import NORM_EPS, Config, DiT, visible_tokens
 
 
-class Network:
+class DiTGraph:
     """Mirrors `training.model.DiT`.
 
     Tokens are (rows, frame, patch, width), or (rows, token, width) where all have one level.
@@ -213,7 +213,7 @@ def build_graph(
     With `whole`, a causal model gets the graph of a `full` one with a mask in its attention: it has
     no cache, and takes a context for each row and all F frames.
     """
-    config, network = model.config, Network(model, half)
+    config, network = model.config, DiTGraph(model, half)
 
     def frames(name: str, *axes: str | int) -> onnx.ValueInfoProto:
         shape = [*axes, config.channels, *config.grid]

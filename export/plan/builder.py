@@ -18,8 +18,8 @@ from runtime.backends.tensorrt import (
     other_engine,
     profile_shapes,
 )
+from runtime.engine.spec import Spec
 from runtime.errors import EngineError
-from runtime.spec import Spec
 from training.checkpoint import Checkpoint
 from training.model import Config, DiT
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from runtime import _core
 from runtime.backends import graph
-from runtime.spec import Spec
+from runtime.engine.spec import Spec
 
 # Tensors by their names in the graph. Those of the cache are in the library's own form.
 Feed = dict[str, Any]

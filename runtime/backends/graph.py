@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from runtime import _core
+from runtime.engine.spec import Spec
 from runtime.errors import EngineError
-from runtime.spec import Spec
 
 INPUTS = ("context", "x", "level")
 OUTPUT = "v"

@@ -10,8 +10,8 @@ import numpy as np
 from runtime import _core
 from runtime.backends import graph
 from runtime.backends.cpu import CpuBackend, Encoder, Feed, RowRunner
+from runtime.engine.spec import Spec
 from runtime.errors import DeviceError
-from runtime.spec import Spec
 
 # ONNX Runtime reports usage to its makers unless this is set before it starts.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

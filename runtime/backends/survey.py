@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from runtime import _core, bundled
 from runtime.backends import tensorrt
-from runtime.engine import Engine
+from runtime.engine.controller import Engine
 from runtime.errors import EngineError, RolloutError
 
 

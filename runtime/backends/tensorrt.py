@@ -14,8 +14,8 @@ from collections import deque
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from runtime.backends import graph
+from runtime.engine.spec import Spec
 from runtime.errors import EngineError
-from runtime.spec import Spec
 
 if TYPE_CHECKING:
     from runtime import _core

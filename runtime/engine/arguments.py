@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from runtime import _core, files, readers
+from runtime.engine.spec import Spec
 from runtime.errors import InputError
-from runtime.spec import Spec
 
 CUDA_DEVICE_TYPES = (2, 13)  # DLPack's kDLCUDA and kDLCUDAManaged
 LEGACY_DEFAULT_STREAM = 1

@@ -16,13 +16,19 @@ from typing import Any
 import numpy as np
 
 from runtime import _core, backends, bundled
+from runtime.engine.arguments import (
+    read_contexts,
+    read_frames_and_seed,
+    read_ids,
+    read_members,
+    whole_number,
+)
+from runtime.engine.results import Result, Settings, Window, report_columns
+from runtime.engine.spec import Spec
+from runtime.engine.stream import Sink, State, Stream
+from runtime.engine.trust import OldCalibrationWarning, Withheld
 from runtime.errors import DeviceError, DivergedError, InputError
-from runtime.inputs import read_contexts, read_frames_and_seed, read_ids, read_members, whole_number
 from runtime.readers import Trajectories
-from runtime.results import Result, Settings, Window, report_columns
-from runtime.spec import Spec
-from runtime.stream import Sink, State, Stream
-from runtime.trust import OldCalibrationWarning, Withheld
 from runtime.writers.labels import Labels
 
 DEFAULT_FRAMES = 97
@@ -231,7 +237,7 @@ class Engine:
     ) -> np.ndarray:
         """How far a forecast of one trajectory's last frame, from the C - 1 before it, misses.
 
-        It returns (channel, measure), in the order of `runtime.trust.MISS_MEASURES`. `order` is a
+        It returns (channel, measure), in the order of `trust.MISS_MEASURES`. `order` is a
         calibration's `hindcast_order`, and `sampling` holds the keywords of `settings`.
         """
         settings = self.settings(**sampling)

@@ -9,13 +9,13 @@ from typing import Any, Self
 import numpy as np
 
 from runtime import _core
+from runtime.engine.meaning import Meaning
 from runtime.errors import EngineError
-from runtime.meaning import Meaning
 
 # The name of the metadata entry, and the first key in it, whose value is the format version.
 KEY = "diffusion_rollout"
 FORMAT = 3
-LARGE_OFFSET = 2  # standard deviations, as in csrc/spec.cpp
+LARGE_OFFSET = 2  # standard deviations, as in csrc/formats/spec.cpp
 CONSTANT_RANGE = 8 * float(np.finfo(np.float32).eps)  # as a share of the value: round-off
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from runtime import _core
+from runtime.engine.arguments import MAX_ID, MAX_MEMBER, read_contexts, whole_number
+from runtime.engine.results import report_columns
+from runtime.engine.spec import Spec
+from runtime.engine.trust import Withheld
 from runtime.errors import InputError
-from runtime.inputs import MAX_ID, MAX_MEMBER, read_contexts, whole_number
-from runtime.results import report_columns
-from runtime.spec import Spec
-from runtime.trust import Withheld
 
 
 @dataclass(frozen=True)

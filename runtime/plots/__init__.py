@@ -1,5 +1,5 @@
 """Pictures of a forecast. `figures` needs matplotlib, and is imported only to draw."""
 
-from runtime.plots.reel import Reel
+from runtime.plots.plot_data import PlotData
 
-__all__ = ["Reel"]
+__all__ = ["PlotData"]

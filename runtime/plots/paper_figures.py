@@ -11,9 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import MaxNLocator
 
-from runtime import Engine, cli, estimates, files, scoring, summary, sweep
-from runtime.ranks import Ranks
-from runtime.scoring import Scores, Task
+from runtime import Engine, cli, files
+from runtime.runs.ranks import Ranks
+from runtime.scores import estimates, scoring, summary, sweep
+from runtime.scores.scoring import Scores, Task
 
 ADAPTIVE, FIXED, EVALUATED = "#1f6fb4", "#8a8a8a", "#d1495b"
 MOST_CHANNELS = 4

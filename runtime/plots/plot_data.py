@@ -6,16 +6,16 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from runtime import metrics
+from runtime.engine.trust import Withheld
 from runtime.errors import InputError
-from runtime.runs import Run
-from runtime.trust import Withheld
+from runtime.runs.run import Run
+from runtime.scores import metrics
 
 MOST_FRAMES, MOST_POINTS, MOST_CHANNELS, MOST_CELLS_ALONG = 100, 1000, 4, 256
 CURVES = ("uncertainty", "step", "trusted")
 
 
-class Reel:
+class PlotData:
     """Fields at even intervals, and curves averaged over short spans. What never came is NaN."""
 
     def __init__(self, run: Run) -> None:

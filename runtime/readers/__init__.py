@@ -9,16 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from runtime.engine.spec import Spec
 from runtime.errors import InputError
-from runtime.readers import roles, sources
-from runtime.readers.coordinates import Coordinate
+from runtime.readers import sources
 from runtime.readers.formats import FORMATS
-from runtime.readers.part import Request
+from runtime.readers.formats.store import Store
+from runtime.readers.layout import roles
+from runtime.readers.layout.part import Request
+from runtime.readers.meaning.coordinates import Coordinate
 from runtime.readers.sources import is_xarray
-from runtime.readers.store import Store
 from runtime.readers.trajectories import Trajectories
 from runtime.readers.values import finite_float32
-from runtime.spec import Spec
 
 __all__ = [
     "HELP",

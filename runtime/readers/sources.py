@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from runtime.errors import InputError
-from runtime.readers import formats, layouts, place
-from runtime.readers.candidates import is_output
-from runtime.readers.data_set import DataSet
-from runtime.readers.part import Part, Request
-from runtime.readers.store import Store, blame
+from runtime.readers import formats
+from runtime.readers.formats.store import Store, blame
+from runtime.readers.joining.data_set import DataSet
+from runtime.readers.layout import discovery
+from runtime.readers.layout.candidates import is_output
+from runtime.readers.layout.part import Part, Request
+from runtime.readers.meaning import place
 
 IN_MEMORY = Path("the input")
 OUR_OUTPUT = "it is an earlier output of this program"
@@ -28,7 +30,7 @@ def is_xarray(data: Any) -> bool:
 
 def source_of(data: Any) -> Source:
     if is_xarray(data):
-        from runtime.readers import xarray_files
+        from runtime.readers.formats import xarray_files
 
         return xarray_files.wrap(data)
     if not isinstance(data, str | os.PathLike):
@@ -52,7 +54,7 @@ def open_data(source: Source, request: Request) -> tuple[DataSet, tuple[Path, ..
             store = opener(file)
             with blame(file):
                 try:
-                    parts += layouts.describe(store, file, request)
+                    parts += discovery.describe(store, file, request)
                 except InputError as error:
                     raise InputError(f"{file}: {error}") from None
             paths += [*[file] * (file is not IN_MEMORY), *store.linked]

@@ -8,16 +8,18 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from runtime.engine.meaning import Meaning
+from runtime.engine.spec import Spec
 from runtime.errors import InputError
-from runtime.meaning import Meaning
-from runtime.readers import grouping, matching, place, sources
-from runtime.readers.calendars import Months
-from runtime.readers.coordinates import Coordinate, Step, load
-from runtime.readers.data_set import DataSet
-from runtime.readers.fields import UNASKED, engine_names, names_of, some
-from runtime.readers.part import Request
-from runtime.readers.roles import SPACE, TIME
-from runtime.spec import Spec
+from runtime.readers import sources
+from runtime.readers.joining import grouping
+from runtime.readers.joining.data_set import DataSet
+from runtime.readers.layout.fields import UNASKED, engine_names, names_of, some
+from runtime.readers.layout.part import Request
+from runtime.readers.layout.roles import SPACE, TIME
+from runtime.readers.meaning import matching, place
+from runtime.readers.meaning.calendars import Months
+from runtime.readers.meaning.coordinates import Coordinate, Step, load
 
 ALL = slice(None)
 DESCRIBED = "shape channels units levels dimensions time_step time_units spacing periodic left_out"

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from runtime.errors import InputError
-from runtime.readers.store import listed
-from runtime.readers.units import SAME
+from runtime.readers.formats.store import listed
+from runtime.readers.meaning.units import SAME
 
 Attrs = Mapping[str, Any]
 SCALING = ("scale_factor", "add_offset")

@@ -31,4 +31,4 @@ def summarise(writer: Writer, start: int) -> None:
         with np.errstate(all="ignore"):  # a member may have diverged
             found = mean_and_spread(writer.read("frames", row, times) for row in rows)
         writer.write(start, times.start, dict(zip(OF_ENSEMBLES, found, strict=True)))
-        writer.vouch(contents.rows + start, record._replace(done=times.stop))
+        writer.record_progress(contents.rows + start, record._replace(done=times.stop))

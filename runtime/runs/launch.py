@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from runtime import _core, cli
 from runtime.errors import InputError
-from runtime.ranks import ALONE, Ranks
+from runtime.runs.ranks import ALONE, Ranks
 
 # An allocation alone sets none of these. The first that is set counts, since mpiexec may start its
 # own helpers through srun.

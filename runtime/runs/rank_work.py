@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
+from runtime.engine.stream import Piece, State
+from runtime.engine.trust import Withheld
 from runtime.readers import Trajectories
-from runtime.stream import Piece, State
-from runtime.tally import Tally
-from runtime.trust import Withheld
+from runtime.runs.tally import Tally
 from runtime.writers import Contents, Record, Writer
 from runtime.writers.contents import OF_ROLLOUTS
 
@@ -17,7 +17,7 @@ Watcher = Callable[[int, Mapping[str, np.ndarray]], object]
 AFTER_DIVERGENCE = {"frames": np.nan, "uncertainty": np.nan, "step": 0, "trusted": False}
 
 
-class Share:
+class RankWork:
     """`states` and `sink` are those of `Engine.stream`."""
 
     def __init__(
@@ -73,7 +73,7 @@ class Share:
                 record = self._blank(row, record)
             # A frame may overflow a window before the core gives up, and makes no context.
             if self.writer and (piece.state is None or np.isfinite(piece.state.context).all()):
-                self.writer.vouch(row, record)
+                self.writer.record_progress(row, record)
             if piece.state:
                 self.running[row] = record
             else:

@@ -1,4 +1,4 @@
-"""The processes that share a run. `runtime.launch` finds them, and deals with their failures."""
+"""The processes that share a run. `launch` finds them, and deals with their failures."""
 
 import time
 from collections.abc import Callable

@@ -14,15 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from runtime import bundled, ensembles, readers
-from runtime.engine import DEFAULT_FRAMES, Engine, describe_divergence
+from runtime import bundled, readers
+from runtime.engine.arguments import first_frame, read_frames_and_seed, whole_number
+from runtime.engine.controller import DEFAULT_FRAMES, Engine, describe_divergence
+from runtime.engine.trust import Withheld
 from runtime.errors import DivergedError, InputError
-from runtime.inputs import first_frame, read_frames_and_seed, whole_number
-from runtime.ranks import ALONE, Ranks
 from runtime.readers import Trajectories
-from runtime.share import Share, Watcher
-from runtime.tally import Tally
-from runtime.trust import Withheld
+from runtime.runs import ensembles
+from runtime.runs.rank_work import RankWork, Watcher
+from runtime.runs.ranks import ALONE, Ranks
+from runtime.runs.tally import Tally
 from runtime.writers import Contents, Labels, Unfinished, Writer
 from runtime.writers.contents import BLOCK_VALUES, OF_ROLLOUTS
 from runtime.writers.unfinished import FORMAT
@@ -163,16 +164,16 @@ class Run:
             live = None if writer else watch
             old = unfinished and not unfinished.has_hindcasts()
             withheld = Withheld.OLD_RUN if old else Withheld.NONE
-            share = Share(
+            work = RankWork(
                 self.contexts, contents, self.rows, writer, live, progress or int, withheld
             )
-            share.count_earlier_work()
+            work.count_earlier_work()
             if resumed:
-                resumed(share.tally.resumed_frames)
+                resumed(work.tally.resumed_frames)
             keywords: dict[str, Any] = self.sampling | {"seed": self.seed, "batch": self.batch}
-            self.engine.stream(share.states(), share.sink, contents.frames, **keywords)
+            self.engine.stream(work.states(), work.sink, contents.frames, **keywords)
         tally = Tally()
-        for part in ranks.gather(share.tally):
+        for part in ranks.gather(work.tally):
             tally.add(part)
         if unfinished:
             self._go_over(unfinished, watch)

@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from runtime.trust import Withheld
+from runtime.engine.trust import Withheld
 from runtime.writers.journal import NEVER, Record
 
 LISTED = 5
 
 
 @dataclass
-class Mishaps:
+class Occurrences:
     count: int = 0
     first: list[tuple[int, int]] = field(default_factory=list)  # a few, as (trajectory, frame)
 
@@ -30,11 +30,11 @@ class Tally:
     trusted_frames: int = 0
     windows: int = 0
     advance: int = 0  # the sum of the windows' steps
-    strayed: Mishaps = field(default_factory=Mishaps)
-    diverged: Mishaps = field(default_factory=Mishaps)
+    strayed: Occurrences = field(default_factory=Occurrences)
+    diverged: Occurrences = field(default_factory=Occurrences)
     output: Path | None = None  # which has another name if a trajectory diverged
     # For each reason, the trajectories whose trust it ended, and their first untrusted frames.
-    withheld: dict[Withheld, Mishaps] = field(default_factory=dict)
+    withheld: dict[Withheld, Occurrences] = field(default_factory=dict)
 
     @property
     def mean_step(self) -> float:
@@ -51,11 +51,11 @@ class Tally:
         self.trusted_frames += record.trusted
         self.windows += record.windows
         self.advance += record.advance
-        for mishaps, frame in (self.strayed, record.strayed), (self.diverged, record.diverged):
+        for occurrences, frame in (self.strayed, record.strayed), (self.diverged, record.diverged):
             if frame != NEVER:
-                mishaps.add(1, [(row, frame)])
+                occurrences.add(1, [(row, frame)])
         if record.withheld:
-            ended = self.withheld.setdefault(Withheld(record.withheld), Mishaps())
+            ended = self.withheld.setdefault(Withheld(record.withheld), Occurrences())
             ended.add(1, [(row, record.trusted)])
 
     def withheld_from_first(self) -> Withheld:
@@ -65,9 +65,9 @@ class Tally:
 
     def add(self, other: "Tally") -> None:
         for reason, ended in other.withheld.items():
-            self.withheld.setdefault(reason, Mishaps()).add(ended.count, ended.first)
+            self.withheld.setdefault(reason, Occurrences()).add(ended.count, ended.first)
         for name, value in vars(other).items():
-            if isinstance(value, Mishaps):
+            if isinstance(value, Occurrences):
                 getattr(self, name).add(value.count, value.first)
             elif isinstance(value, int):
                 setattr(self, name, getattr(self, name) + value)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from runtime.spec import Spec
+from runtime.engine.spec import Spec
 
 TINY = np.finfo(np.float64).tiny ** 0.25
 FLAT_VARIANCE = 1e-7  # The Well's, in physical units

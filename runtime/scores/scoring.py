@@ -9,10 +9,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from runtime import DivergedError, Engine, InputError, Result, Spec, cli, metrics, readers
-from runtime.engine import GPU_ROWS
-from runtime.ranks import Ranks
-from runtime.results import window_steps
+from runtime import DivergedError, Engine, InputError, Result, Spec, cli, readers
+from runtime.engine.controller import GPU_ROWS
+from runtime.engine.results import window_steps
+from runtime.runs.ranks import Ranks
+from runtime.scores import metrics
 
 # Arrays whose first axis is the trajectory. Those of any share of the rows can be `joined`.
 Scores = dict[str, np.ndarray]

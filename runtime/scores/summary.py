@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from runtime import estimates
-from runtime.estimates import Estimate
-from runtime.scoring import Scores
-from runtime.trust import Withheld
+from runtime.engine.trust import Withheld
+from runtime.scores import estimates
+from runtime.scores.estimates import Estimate
+from runtime.scores.scoring import Scores
 
 MEANS = ("rel_l2", "vrmse", "t_above_0_9", "spectrum_distance")
 

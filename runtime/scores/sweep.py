@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from runtime.scoring import Scores
+from runtime.scores.scoring import Scores
 
 # τ is tried at these quantiles of the uncertainty that steps of F meet.
 QUANTILES = (0.95, 0.85, 0.7, 0.5, 0.25)

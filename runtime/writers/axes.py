@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from runtime.readers.roles import (
+from runtime.readers.layout.roles import (
     CHANNEL,
     ROLES,
     SPACE,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import xarray as xr
 
-from runtime.readers.roles import CHANNEL
+from runtime.readers.layout.roles import CHANNEL
 from runtime.writers.axes import DATES, LEVELS, Axes
 from runtime.writers.contents import Contents
 from runtime.writers.labels import Labels

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from runtime.stream import Piece
+from runtime.engine.stream import Piece
 from runtime.writers.shared_file import SharedFile
 
 SIZE = 64  # of a record, which so never crosses a disk's sector

@@ -8,11 +8,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from runtime.meaning import Meaning
-from runtime.readers import Coordinate, Trajectories, calendars
-from runtime.readers.calendars import Months
-from runtime.readers.roles import SPACE, TIME
-from runtime.spec import Spec
+from runtime.engine.meaning import Meaning
+from runtime.engine.spec import Spec
+from runtime.readers import Coordinate, Trajectories
+from runtime.readers.layout.roles import SPACE, TIME
+from runtime.readers.meaning import calendars
+from runtime.readers.meaning.calendars import Months
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ import h5py
 import numpy as np
 
 from runtime.readers.formats import HDF5_SIGNATURE
-from runtime.readers.hdf5_files import BOOKKEEPING
-from runtime.readers.roles import CHANNEL, TRAJECTORY
+from runtime.readers.formats.hdf5_files import BOOKKEEPING
+from runtime.readers.layout.roles import CHANNEL, TRAJECTORY
 from runtime.writers.axes import NAME, START, Axes, Series
 from runtime.writers.contents import BLOCK_VALUES, OF_ENSEMBLES, Array, Contents
 from runtime.writers.labels import Labels

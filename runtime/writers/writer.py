@@ -57,7 +57,7 @@ class Writer:
             array, (file, offset) = self.contents.arrays[name], self.places[name]
             file.write(np.ascontiguousarray(block, array.dtype), offset + array.place(row, time))
 
-    def vouch(self, index: int, record: Record) -> None:
+    def record_progress(self, index: int, record: Record) -> None:
         with self._lock:
             self._pending[index] = record
 

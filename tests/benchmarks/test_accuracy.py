@@ -15,14 +15,15 @@ from benchmarks.accuracy.store import Store
 from benchmarks.accuracy.study import Entry, Study, verdict
 from benchmarks.fno import Fno, Shape
 from export import onnx_engine
-from runtime import Calibration, Engine, InputError, scoring
-from runtime.scoring import Task
-from tests import drifting, oracle, still
-from tests.commands import refusal, succeed
-from tests.denoisers import lenient
-from tests.models import SMALL, random_checkpoint, random_context
+from runtime import Calibration, Engine, InputError
+from runtime.scores import scoring
+from runtime.scores.scoring import Task
+from tests.support import drifting, oracle, still
+from tests.support.commands import refusal, succeed
+from tests.support.denoisers import lenient
+from tests.support.models import SMALL, random_checkpoint, random_context
 
-COMMAND = "benchmarks.accuracy.__main__"
+COMMAND = "benchmarks.accuracy"
 MACHINE = {"cpu": "test", "gpu": None, "threads": 1}
 
 

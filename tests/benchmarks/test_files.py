@@ -2,10 +2,10 @@
 
 import json
 
-from benchmarks import files
-from benchmarks.sample_files import FORMS
+from benchmarks.files import command as files
+from benchmarks.files.sample_files import FORMS
 from runtime.writers import SUFFIXES
-from tests.commands import succeed
+from tests.support.commands import succeed
 
 
 def test_it_covers_every_reader_and_writer_and_leaves_nothing(tmp_path):

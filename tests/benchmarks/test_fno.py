@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from benchmarks.fno import Fno, Shape
-from tests.commands import refusal, succeed
+from tests.support.commands import refusal, succeed
 
 
 def test_it_has_3_million_real_parameters_and_loads_no_wandb():

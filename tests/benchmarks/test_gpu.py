@@ -11,9 +11,9 @@ from benchmarks.gpu.stages import STAGES, shares
 from export.kernels import tiles
 from export.plan import isolated
 from runtime import _core
-from tests import commands
+from tests.support import commands
 
-COMMAND = "benchmarks.gpu.__main__"
+COMMAND = "benchmarks.gpu"
 # Stands in for a stage. It saves one check, starts a process in a group of its own, and then ends
 # as ENDINGS says.
 SCRIPTED_STAGE = """

@@ -13,15 +13,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks import race
 from benchmarks.gpu import engines, parity, repeats, report, results, sanitizer, speed
 from benchmarks.gpu.stage import NotRun, Stage
 from benchmarks.gpu.stages import STAGES
+from benchmarks.harness import comparison
 from export import onnx_engine
 from export.plan import choice, isolated
 from runtime import EngineError
 from runtime.backends import tensorrt
-from tests.models import SMALL, random_checkpoint
+from tests.support.models import SMALL, random_checkpoint
 
 MACHINE = {"gpu": "a test GPU", "cpu": "a CPU", "threads": 2, "versions": {"torch": "2"}}
 
@@ -203,12 +203,14 @@ def test_a_race_saves_as_it_goes_and_reports_only_right_results(
 
         return SimpleNamespace(wait_until_ready=lambda: None, finish=finish, close=lambda: None)
 
-    write_inputs = race.Subject.write_inputs
-    monkeypatch.setattr(race.Subject, "write_inputs", lambda *a: write_inputs(*a[:-1], "cpu"))
-    monkeypatch.setattr(race.process, "launch", launch)
-    monkeypatch.setattr(race.machine, "matrix_rate", lambda device, precision: 1e14)
-    monkeypatch.setattr(race.torch, "set_num_threads", lambda threads: None)
-    monkeypatch.setattr(race.torch.cuda, "is_available", lambda: True)
+    write_inputs = comparison.TimedModel.write_inputs
+    monkeypatch.setattr(
+        comparison.TimedModel, "write_inputs", lambda *a: write_inputs(*a[:-1], "cpu")
+    )
+    monkeypatch.setattr(comparison.process, "launch", launch)
+    monkeypatch.setattr(comparison.machine, "matrix_rate", lambda device, precision: 1e14)
+    monkeypatch.setattr(comparison.torch, "set_num_threads", lambda threads: None)
+    monkeypatch.setattr(comparison.torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(engines, "load", lambda model: small)
     with pytest.raises(KeyError):  # the last contender takes the stage down
         speed.race(stage)

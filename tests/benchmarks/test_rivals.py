@@ -11,11 +11,13 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import no_network, subject, timing, torch_loop, torch_rivals, window, worker
-from benchmarks.contenders import CONTENDERS, is_installed
-from benchmarks.job import DDIM_STEPS, SAMPLES, Job
-from tests import oracle
-from tests.models import SMALL, random_checkpoint
+from benchmarks.common import no_network, timing
+from benchmarks.harness import timed_model, worker
+from benchmarks.harness.contenders import CONTENDERS, is_installed
+from benchmarks.harness.job import DDIM_STEPS, SAMPLES, Job
+from benchmarks.rivals import torch_loop, torch_rivals, window
+from tests.support import oracle
+from tests.support.models import SMALL, random_checkpoint
 
 TRAJECTORIES, WINDOWS = 3, 2
 TOLERANCES = {"fp32": 1e-5, "tf32": 5e-3, "fp16": 5e-3, "bf16": 4e-2}
@@ -29,12 +31,14 @@ def case(tmp_path_factory, request):
     checkpoint = random_checkpoint(**SMALL, mask=mask)
     checkpoint.spec = dataclasses.replace(checkpoint.spec, change_scale=change_scale)
     folder = tmp_path_factory.mktemp("benchmark") / "small"
-    subject.Subject("small", checkpoint.spec, checkpoint).write_inputs(folder, TRAJECTORIES, "cpu")
+    timed_model.TimedModel("small", checkpoint.spec, checkpoint).write_inputs(
+        folder, TRAJECTORIES, "cpu"
+    )
 
     def job(name, device="cpu"):
         file = folder / CONTENDERS[name].file
         if not file.exists():
-            subject.build(str(file))
+            timed_model.build(str(file))
         threads = torch.get_num_threads()
         return Job(name, str(folder), str(file), device, threads, TRAJECTORIES, WINDOWS, 0.0)
 
@@ -149,7 +153,7 @@ def test_rivals_match_on_a_gpu(case, name):
 
 def test_tensorrt_builds_the_plain_graph(case):
     pytest.importorskip("tensorrt_rtx")
-    from benchmarks import gpu_rivals
+    from benchmarks.rivals import gpu_rivals
     from runtime.backends import tensorrt
 
     plan = gpu_rivals.build_plan(tensorrt.open_library(tensorrt.RTX), case.job("tensorrt"), 6)
@@ -181,7 +185,7 @@ def test_flops_are_those_that_pytorch_counts():
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         step(context, x, *step.tables[0])
     expected = counter.get_total_flops() * SAMPLES * DDIM_STEPS
-    assert subject.window_flops(checkpoint.model.config) == expected
+    assert timed_model.window_flops(checkpoint.model.config) == expected
 
 
 def test_a_causal_window_counts_and_computes_its_context_once():
@@ -194,4 +198,4 @@ def test_a_causal_window_counts_and_computes_its_context_once():
         torch_loop.ddim(update, context, x)
     hidden = (~checkpoint.model.mask[-config.future * config.frame_tokens :]).sum()
     masked = 4 * config.width * hidden * config.depth * SAMPLES * DDIM_STEPS
-    assert subject.window_flops(config) == counter.get_total_flops() - masked
+    assert timed_model.window_flops(config) == counter.get_total_flops() - masked

@@ -7,10 +7,12 @@ import sys
 import pytest
 import torch
 
-from benchmarks import race, rollout, subject, targets
+from benchmarks.harness import comparison, timed_model
+from benchmarks.rollout import command as rollout
+from benchmarks.rollout import targets
 from runtime import InputError
-from tests.denoisers import write_bare_engine
-from tests.models import SMALL, random_checkpoint
+from tests.support.denoisers import write_bare_engine
+from tests.support.models import SMALL, random_checkpoint
 
 FAST = ["--device", "cpu", "--threads", "1", "--seconds", "0.01"]
 
@@ -99,8 +101,13 @@ def test_a_model_must_be_the_engines(small_onnx, tmp_path):
 
 
 def test_rollouts_are_sized_to_the_budget(small, tmp_path):
-    settings = race.Settings("cpu", 1, [1, 8, 120], True, 5, 60, parallel=False, studies=False)
-    contest, model = race.Race(settings, [], tmp_path), subject.Subject("small", small.spec, small)
+    settings = comparison.Settings(
+        "cpu", 1, [1, 8, 120], True, 5, 60, parallel=False, studies=False
+    )
+    contest, model = (
+        comparison.Comparison(settings, [], tmp_path),
+        timed_model.TimedModel("small", small.spec, small),
+    )
     contest.rates = {"fp32": 20 * model.flops}
     assert [(c.trajectories, c.windows) for c in contest.cases(model)] == [(1, 8), (8, 1)]
     assert "120 trajectories" in contest.skipped[0]

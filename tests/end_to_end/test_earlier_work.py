@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 from runtime import read
-from tests.commands import succeed
-from tests.earth import EAST, NORTH, values, xr
+from tests.support.commands import succeed
+from tests.support.earth import EAST, NORTH, values, xr
+from tests.support.paths import STORED
 from training.presets import PRESETS
 
 # For each output, the flags that release 0.3 needed for its input.
@@ -57,7 +58,7 @@ def write_inputs():
 
 @pytest.fixture
 def stored(toy):
-    with tarfile.open(Path(__file__).parent / "stored/format_1_readings.tar.xz") as archive:
+    with tarfile.open(STORED / "format_1_readings.tar.xz") as archive:
         archive.extractall(filter="data")
     write_inputs()
     return toy

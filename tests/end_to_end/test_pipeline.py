@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from runtime import Engine
-from tests.commands import refusal, succeed
+from tests.support.commands import refusal, succeed
 from training.checkpoint import Checkpoint
 
 

@@ -10,9 +10,8 @@ import pytest
 
 from export.plan import builder
 from runtime import Engine, EngineError, Meaning, Spec, read
-from tests.commands import refusal, succeed
-from tests.earth import EAST, LON, globe, model_of, xr
-from tests.test_readers_meaning import in_units, winds, with_meshes
+from tests.support.commands import refusal, succeed
+from tests.support.earth import EAST, LON, globe, in_units, model_of, winds, with_meshes, xr
 from training.checkpoint import Checkpoint
 
 BRIEFLY = ["--steps=2", "--validation=0", "--device=cpu"]

@@ -6,21 +6,21 @@ import re
 import shutil
 import subprocess
 import tomllib
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from export import onnx_engine
-from export.trust import smallest_sizes
-from runtime import Engine, _core, metrics
-from tests import c
-from tests.commands import succeed
-from tests.denoisers import lenient
-from tests.models import SMALL, random_checkpoint, random_context
-from training import cahn_hilliard
+from export.calibration.trust import smallest_sizes
+from runtime import Engine, _core
+from runtime.scores import metrics
+from tests.support import c_library
+from tests.support.commands import succeed
+from tests.support.denoisers import lenient
+from tests.support.models import SMALL, random_checkpoint, random_context
+from tests.support.paths import ROOT
+from training.simulators import cahn_hilliard
 
-ROOT = Path(__file__).parent.parent
 NVCC = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
 WARNINGS = "-Wall -Wextra -Werror"
 FLAGS = {
@@ -34,7 +34,7 @@ GIVEN, FRAMES = 3, 12
 # The library and Python may have different builds of ONNX Runtime. The frames are of order 1.
 ROUNDING = {"rtol": 0, "atol": 2e-5}
 
-pytestmark = c.needs_library
+pytestmark = c_library.needs_library
 
 
 def run(*command, status=0):
@@ -83,7 +83,7 @@ def build(folder, mixture_engine):
     def build(project):
         target = folder / project
         options = [f"-DCMAKE_{language}_FLAGS={flags}" for language, flags in FLAGS.items()]
-        options += [f"-DCMAKE_PREFIX_PATH={c.installed()}", f"-DCMAKE_CUDA_COMPILER={NVCC}"]
+        options += [f"-DCMAKE_PREFIX_PATH={c_library.installed()}", f"-DCMAKE_CUDA_COMPILER={NVCC}"]
         if not target.exists():
             run("cmake", "-S", ROOT / project, "-B", target, f"-DENGINE={mixture_engine}", *options)
         run("cmake", "--build", target)
@@ -153,13 +153,13 @@ def test_a_wrapper(build, engine, tmp_path, language):
     result = python_rollout(engine, context, 7, samples=3, seed=5_000_000_000, ids=[4])
     assert result.trusted.sum() == 3
     np.concatenate([context, result.frames[0]]).tofile(tmp_path / "frames")
-    printed = run(build("tests/wrappers") / language, engine, tmp_path / "frames")
+    printed = run(build("tests/csrc/wrappers") / language, engine, tmp_path / "frames")
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert printed == project["version"] + "\n"
 
 
 def test_the_fortran_wrapper_takes_a_field_with_no_channel_axis(build, mixture_engine):
-    run(build("tests/wrappers") / "field", mixture_engine)
+    run(build("tests/csrc/wrappers") / "field", mixture_engine)
 
 
 def test_the_solver_is_the_one_that_made_the_training_data(program, mixture_engine, tmp_path):

@@ -4,7 +4,6 @@ import dataclasses
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -13,13 +12,13 @@ import torch
 
 from export import models, onnx_engine, parity
 from runtime import Engine, EngineError, InputError, Spec, _core
-from tests import oracle
-from tests.commands import succeed
-from tests.denoisers import assert_same
-from tests.models import SMALL, random_checkpoint, random_context
+from tests.support import oracle
+from tests.support.commands import succeed
+from tests.support.denoisers import assert_same
+from tests.support.models import SMALL, random_checkpoint, random_context
+from tests.support.paths import STORED
 
 BACKENDS = ["onnxruntime", "openvino"]
-STORED = Path(__file__).with_name("stored")  # written by the first release; never write them again
 
 
 @pytest.fixture(params=BACKENDS)

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import tarfile
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,19 +10,18 @@ import pytest
 import xarray as xr
 
 from export import models
-from runtime import Engine, Spec, Withheld, _core, bundled, metrics
-from tests.commands import refusal, succeed
-from training import anisotropic_diffusion
+from runtime import Engine, Spec, Withheld, _core, bundled
+from runtime.scores import metrics
+from tests.support.commands import refusal, succeed
+from tests.support.paths import STORED
 from training.model import Config
 from training.presets import PRESETS, SYSTEMS
 from training.simulate import simulate
+from training.simulators import anisotropic_diffusion
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 PAPER = "cahn-hilliard-paper"
-
-
-@pytest.fixture(autouse=True)
-def in_tmp_path(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def test_with_no_flags_it_forecasts_the_bundled_start():
@@ -124,7 +122,7 @@ def test_density_and_pressure_are_never_negative():
 
 
 def test_a_run_that_release_0_3_began_on_a_bundled_model_goes_on_untrusted():
-    with tarfile.open(Path(__file__).parent / "stored/format_1_run.tar.xz") as archive:
+    with tarfile.open(STORED / "format_1_run.tar.xz") as archive:
         archive.extractall(filter="data")
     flags = (
         "runtime.rollout",

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 import runtime
-from runtime import DivergedError, evaluate, metrics, scoring
-from runtime.scoring import Task
-from tests import still
-from tests.commands import refusal, succeed
-from tests.denoisers import lenient
-from tests.models import random_context
+from runtime import DivergedError, evaluate
+from runtime.scores import metrics, scoring
+from runtime.scores.scoring import Task
+from tests.support import still
+from tests.support.commands import refusal, succeed
+from tests.support.denoisers import lenient
+from tests.support.models import random_context
 
 CALIBRATION = lenient(1, tau=0.4, tolerance=0.1, error_gain=0.35, channels=1)
 
@@ -101,7 +102,7 @@ def test_the_plot_is_checked_before_any_work_and_then_drawn(
     assert "must end in .png" in refusal(*command, "--plot", tmp_path / "figures.txt")
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "matplotlib", None)
-        patch.delitem(sys.modules, "runtime.paper_figures", raising=False)
+        patch.delitem(sys.modules, "runtime.plots.paper_figures", raising=False)
         patch.delattr(runtime, "paper_figures", raising=False)
         assert "[plot]" in refusal(*command, "--plot", plot)
     assert json.loads(succeed(*command, "--plot", plot).out)["frames"] == 6

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from benchmarks.no_network import write_bare_engine
 from runtime import Calibration, DeviceError
 from runtime.backends.survey import survey
-from runtime.spec import KEY
-from tests.commands import refusal, succeed
-from tests.test_readers_forms import dataset
+from runtime.engine.spec import KEY
+from tests.support.commands import refusal, succeed
+from tests.support.data_files import dataset
+from tests.support.denoisers import write_bare_engine
 
 INFO = "runtime.info"
 

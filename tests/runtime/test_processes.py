@@ -14,12 +14,12 @@ import torch
 
 from export import calibrate
 from runtime import Calibration, InputError, files, memory
-from tests.commands import refusal, succeed
-from tests.models import random_context
+from tests.support.commands import refusal, succeed
+from tests.support.models import random_context
+from tests.support.paths import ROOT
 from training.checkpoint import Checkpoint
 from training.trainer import Trainer
 
-ROOT = str(Path(__file__).parents[1])
 MODEL = Path("model.safetensors")
 TRAIN = "training.train", "--data=data.npy", "--preset=tiny", "--context=2", "--future=2"
 TRAIN += "--steps=1", f"--output={MODEL}"

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from runtime import Engine, InputError, files, options
-from tests.commands import refusal, succeed
-from tests.denoisers import write_bare_engine
-from tests.models import random_context
+from tests.support.commands import refusal, succeed
+from tests.support.denoisers import write_bare_engine
+from tests.support.models import random_context
 
 ROLLOUT = "runtime.rollout"
 

@@ -11,7 +11,8 @@ from runtime import cli
 
 
 def run(module, *arguments):
-    main = importlib.import_module("export.__main__" if module == "export" else module).main
+    is_package = hasattr(importlib.import_module(module), "__path__")
+    main = importlib.import_module(f"{module}.__main__" if is_package else module).main
     out, err, status = io.StringIO(), io.StringIO(), 0
     with (
         mock.patch.object(sys, "argv", [module, *map(str, arguments)]),

@@ -7,12 +7,13 @@ import math
 from types import SimpleNamespace
 
 import numpy as np
+from onnx import ModelProto, helper
 
-from benchmarks import no_network
 from runtime import Calibration, Engine, Spec
 from runtime.backends import graph
 from runtime.backends.cpu import view
-from runtime.trust import MISS_MEASURES
+from runtime.engine.spec import KEY
+from runtime.engine.trust import MISS_MEASURES
 
 # A frame of 2·7·43 values is no multiple of 4, and gives the 512 lanes unequal shares.
 SPEC = Spec((7, 43), ("a", "b"), context=2, future=5, mean=(0.5, -3.0), std=(0.25, 2.0))
@@ -25,7 +26,11 @@ def lenient(*fields, channels=2, **named):
 
 
 def write_bare_engine(path, spec=SPEC, **extra):
-    return no_network.write_bare_engine(path, spec, **extra)
+    """An engine file with metadata and no graph."""
+    model = ModelProto(ir_version=9)
+    helper.set_model_props(model, {KEY: spec.to_json(**extra)})
+    path.write_bytes(model.SerializeToString())
+    return path
 
 
 def contexts(count, spec=SPEC, seed=0):

@@ -7,8 +7,8 @@ import numpy as np
 
 from export.calibrate import fit_trust
 from runtime import Calibration, Spec
-from runtime.scoring import Task
-from tests.denoisers import function_engine, write_bare_engine
+from runtime.scores.scoring import Task
+from tests.support.denoisers import function_engine, write_bare_engine
 
 GRID, GIVEN, FRAMES, TOLERANCE = (12, 12), 4, 20, 0.1
 SPEC = Spec(GRID, ("p", "u"), GIVEN, 4, mean=(0.0, 0.0), std=(1.0, 1.0), ddim_steps=1)

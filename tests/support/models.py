@@ -1,7 +1,10 @@
 """Small models for tests."""
 
-from benchmarks.models import random_checkpoint, random_context
+import lzma
+
 from export import metadata
+from export.random_models import random_checkpoint, random_context
+from tests.support.paths import STORED
 
 __all__ = ["CAUSAL_SHAPES", "SMALL", "edited", "random_checkpoint", "random_context"]
 
@@ -31,3 +34,7 @@ def edited(engine, old, new):
     unsealed = metadata.UNSEALED.encode()
     data = engine[:start] + unsealed + engine[start + len(unsealed) :]
     return metadata.seal(data.replace(old, new))
+
+
+def stored_engine():
+    return lzma.decompress((STORED / "format_2_causal.kernels.xz").read_bytes())

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from runtime import Spec
-from tests.denoisers import function_engine, write_bare_engine
+from tests.support.denoisers import function_engine, write_bare_engine
 
 SPEC = Spec((6, 8), ("u",), context=2, future=4, mean=(0.0,), std=(1.0,), ddim_steps=1)
 

@@ -1,4 +1,4 @@
-"""`python -m tests.toy_rollout` is runtime.rollout on a toy network, in a process to be stopped.
+"""As a program, this is runtime.rollout on a toy network, in a process to be stopped.
 
 TOY_FAULT="rank window what" makes a rank, at that window, raise an error, send itself a signal, or
 wait until it is stopped. TOY_COMMAND names another command.
@@ -19,7 +19,8 @@ from runtime import DeviceError, Engine, Spec, cli, options
 from runtime.backends import graph
 from runtime.backends.cpu import view
 from runtime.writers import writer
-from tests.denoisers import backend, lenient, toy_network, write_bare_engine
+from tests.support.denoisers import backend, lenient, toy_network, write_bare_engine
+from tests.support.paths import ROOT
 
 SPEC = Spec(
     (5, 7),
@@ -31,7 +32,6 @@ SPEC = Spec(
     ddim_steps=1,
     calibrations=(lenient(1, tau=5.0, tolerance=0.5, error_gain=0.1),),
 )
-ROOT = str(Path(__file__).parents[1])
 POISON = 1000.0  # a start that has it in its first value diverges a few windows on
 
 
@@ -65,9 +65,9 @@ def prepare(folder, starts=3, frames=3):
 @contextmanager
 def started(*arguments, launcher=(), **variables):
     """The process, which is ended if the test leaves it running."""
-    command = [*launcher, sys.executable, "-m", "tests.toy_rollout", *map(str, arguments)]
+    command = [*launcher, sys.executable, "-m", "tests.support.toy_rollout", *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
-    environment = os.environ | {"PYTHONPATH": ROOT} | variables
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | variables
     with subprocess.Popen(command, env=environment, text=True, **pipes) as process:
         try:
             yield process

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from runtime import Engine, EngineError
-from tests import oracle
-from tests.commands import succeed
-from tests.denoisers import SPEC, contexts, function_engine, toy_network, write_bare_engine
+from tests.support import oracle
+from tests.support.commands import succeed
+from tests.support.denoisers import SPEC, contexts, function_engine, toy_network, write_bare_engine
 
 SCALE = 0.25
 

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from runtime import Engine, InputError, metrics
-from tests import oracle
-from tests.commands import refusal, succeed
+from runtime import Engine, InputError
+from runtime.scores import metrics
+from tests.support import oracle
+from tests.support.commands import refusal, succeed
 from training import diffusion, distillation
 from training.checkpoint import Checkpoint
 from training.data import Examples
@@ -177,7 +178,7 @@ def test_a_systems_preset_states_its_symmetries_and_flags_override_it(data):
 
 def test_the_turbulent_preset_trains_from_a_folder_of_the_wells_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    from tests.test_readers_forms import save_well  # which skips without xarray and zarr
+    from tests.support.data_files import save_well  # which skips without xarray
 
     rng = np.random.default_rng(0)
     Path("train").mkdir()

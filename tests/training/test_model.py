@@ -8,7 +8,7 @@ import torch
 
 from export.parity import random_model
 from runtime import EngineError
-from tests.models import SMALL, random_checkpoint
+from tests.support.models import SMALL, random_checkpoint
 from training import diffusion
 from training.checkpoint import Checkpoint
 from training.data import Examples, channel_statistics

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from runtime import InputError
-from tests.commands import refusal, succeed
+from tests.support.commands import refusal, succeed
+from tests.support.paths import ROOT, STORED
 from training import data as training_data
 from training.checkpoint import Checkpoint
 from training.model import Config
@@ -28,7 +29,6 @@ TRAIN = [
     "--device=cpu",
 ]
 CONFIG = Config(grid=(9, 12), channels=2, context=2, future=2, width=32, depth=1)
-ROOT = str(Path(__file__).parents[1])
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ command.SAVE_SECONDS = {0 if name == "SIGKILL" else 10**6}
 train.main()
 """
     command = [sys.executable, "-c", program, *arguments]
-    environment = os.environ | {"PYTHONPATH": ROOT}
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
@@ -145,7 +145,7 @@ def test_a_state_saved_before_objectives_were_recorded_resumes():
     data = np.arange(3 * 5 * 4 * 6.0).reshape(3, 5, 1, 4, 6) % 7
     config = Config(grid=(4, 6), context=2, future=2, patch=2, width=16, depth=1, heads=1)
     trainer = Trainer(data, config, Recipe(steps=3), Ranks(torch.device("cpu")))
-    trainer.load_state(Path(ROOT, "tests/stored/format_1.unfinished"))
+    trainer.load_state(STORED / "format_1.unfinished")
     trainer.step()
     assert (trainer.steps, trainer.loss) == (3, pytest.approx(0.969, abs=5e-3))
     assert trainer.optimizers[1].state[trainer.model.head.weight]["step"] == 3
@@ -162,7 +162,7 @@ def test_two_ranks_train_as_one_does(data):
         "--local-addr=127.0.0.1",
         "--nproc-per-node=2",
     ]
-    environment = os.environ | {"PYTHONPATH": ROOT, "GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
     command = [*launcher, "-m", *TRAIN, "--steps=6", "--output=two.safetensors"]
     run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert run.returncode == 0, run.stderr

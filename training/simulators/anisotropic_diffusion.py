@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import fft
 
-from training import spectral
+from training.simulators import spectral
 
 GRID = (64, 64)
 DIFFUSIVITY = ((1e-3, 5e-4), (5e-4, 2e-3))

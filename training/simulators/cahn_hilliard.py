@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import fft
 
-from training import spectral
+from training.simulators import spectral
 
 GRID = (64, 64)
 MOBILITY = 1.0

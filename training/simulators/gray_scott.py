@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy import fft
 
-from training import spectral
+from training.simulators import spectral
 
 GRID = (64, 64)
 DIFFUSIVITIES = (2e-5, 1e-5)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from training import euler, spectral
+from training.simulators import euler, spectral
 
 GRID = (32, 64)
 CONTRAST = 100.0

@@ -5,8 +5,8 @@ import threading
 from pathlib import Path
 
 from runtime.errors import InputError
-from runtime.readers.numpy_files import NumpyStore
-from runtime.readers.store import Store, blame, natural
+from runtime.readers.formats.numpy_files import NumpyStore
+from runtime.readers.formats.store import Store, blame, natural
 
 FORMATS = ".npy, .npz, HDF5, NetCDF, .mat or Zarr"
 SUFFIXES = (".npy", ".npz", ".h5", ".hdf5", ".hdf", ".he5", ".nc", ".nc4", ".cdf", ".mat")
@@ -104,15 +104,15 @@ def open_store(path: Path) -> Store:
         if kind in ("npy", "npz"):
             return NumpyStore(path, zipped=kind == "npz")
         if kind in ("hdf5", "mat73"):
-            from runtime.readers.hdf5_files import Hdf5Store, Matlab73Store
+            from runtime.readers.formats.hdf5_files import Hdf5Store, Matlab73Store
 
             return Hdf5Store(path) if kind == "hdf5" else Matlab73Store(path)
         if kind == "mat":
-            from runtime.readers.matlab_files import MatlabStore
+            from runtime.readers.formats.matlab_files import MatlabStore
 
             return MatlabStore(path)
         if kind in ("netcdf3", "cdf5", "zarr"):
-            from runtime.readers.xarray_files import open_netcdf, open_zarr
+            from runtime.readers.formats.xarray_files import open_netcdf, open_zarr
 
             return open_zarr(path) if kind == "zarr" else open_netcdf(path, kind == "cdf5")
     what = f"not a {FORMATS} file" if path.stat().st_size else "empty"

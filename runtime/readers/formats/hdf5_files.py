@@ -11,7 +11,7 @@ import numpy as np
 
 from runtime.errors import InputError
 from runtime.readers import values
-from runtime.readers.store import EMPTY_UNITS, Index, Store, Variable, natural, plain
+from runtime.readers.formats.store import EMPTY_UNITS, Index, Store, Variable, natural, plain
 
 # Each open dataset has its own chunk cache, so these two bound the memory of an open file.
 OPEN_DATASETS, CHUNK_CACHE_BYTES = 16, 2**20

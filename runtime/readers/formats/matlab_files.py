@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import scipy.io
 
-from runtime.readers.store import Index, Store, Variable
+from runtime.readers.formats.store import Index, Store, Variable
 
 
 class MatlabStore(Store):

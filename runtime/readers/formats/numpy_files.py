@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from runtime.errors import InputError
-from runtime.readers.store import Index, Store, Variable
+from runtime.readers.formats.store import Index, Store, Variable
 
 ZIP_HEADER = struct.Struct("<26xHH")  # a member's: the lengths of its name and its extra field
 PREFETCHED_BYTES = 2**20

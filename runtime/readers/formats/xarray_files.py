@@ -12,7 +12,7 @@ import pandas as pd
 import xarray as xr
 
 from runtime.readers import values
-from runtime.readers.store import Index, Store, Variable, listed, natural, plain
+from runtime.readers.formats.store import Index, Store, Variable, listed, natural, plain
 
 UNDECODED: dict[str, Any] = {"decode_cf": False, "cache": False, "create_default_indexes": False}
 # SciPy maps a file, and each page that is read counts as our memory until the file is closed.

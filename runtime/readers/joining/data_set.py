@@ -7,13 +7,15 @@ from collections.abc import Mapping
 import numpy as np
 
 from runtime.errors import InputError
-from runtime.readers import calendars, coordinates, fields, grouping, matching
-from runtime.readers.calendars import Months
-from runtime.readers.coordinates import Step
 from runtime.readers.formats import OpenFiles
-from runtime.readers.part import Part, Request
-from runtime.readers.roles import TIME
-from runtime.readers.series import Series, check_alike, time_in_units_of
+from runtime.readers.joining import grouping
+from runtime.readers.joining.series import Series, check_alike, time_in_units_of
+from runtime.readers.layout import fields
+from runtime.readers.layout.part import Part, Request
+from runtime.readers.layout.roles import TIME
+from runtime.readers.meaning import calendars, coordinates, matching
+from runtime.readers.meaning.calendars import Months
+from runtime.readers.meaning.coordinates import Step
 
 PIECE_VALUES = 2**22  # read at once, which bounds the memory beside the result
 

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from runtime.errors import InputError
-from runtime.readers import fields, inference
-from runtime.readers.fields import UNASKED, Channel, names_of
-from runtime.readers.part import Part, Request
-from runtime.readers.roles import TIME
+from runtime.readers.layout import fields, inference
+from runtime.readers.layout.fields import UNASKED, Channel, names_of
+from runtime.readers.layout.part import Part, Request
+from runtime.readers.layout.roles import TIME
 
 STATIC_FILE = "it has no time axis"
 

@@ -8,14 +8,15 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from runtime.errors import InputError
-from runtime.readers import coordinates, values
-from runtime.readers.coordinates import Coordinate, Step
-from runtime.readers.fields import Channel, Field, names_of
+from runtime.readers import values
 from runtime.readers.formats import OpenFiles
-from runtime.readers.part import Part
-from runtime.readers.roles import CHANNEL, ROLES, TIME, TRAJECTORY
-from runtime.readers.store import blame
-from runtime.readers.units import SAME
+from runtime.readers.formats.store import blame
+from runtime.readers.layout.fields import Channel, Field, names_of
+from runtime.readers.layout.part import Part
+from runtime.readers.layout.roles import CHANNEL, ROLES, TIME, TRAJECTORY
+from runtime.readers.meaning import coordinates
+from runtime.readers.meaning.coordinates import Coordinate, Step
+from runtime.readers.meaning.units import SAME
 
 Conversions = dict[tuple[Field, int], tuple[float, float]]  # by field and component
 

@@ -5,13 +5,21 @@ import math
 from collections import Counter
 
 from runtime.errors import InputError
-from runtime.readers import conventions, fields
-from runtime.readers.conventions import Layout
-from runtime.readers.dimensions import Dimensions
-from runtime.readers.fields import MOST_CHANNELS, Field, size
-from runtime.readers.part import Request
-from runtime.readers.roles import CHANNEL, SPACE, TIME, TRAJECTORY, Order, on_earth, usual_role
-from runtime.readers.store import EMPTY_UNITS, Store, Variable
+from runtime.readers.formats.store import EMPTY_UNITS, Store, Variable
+from runtime.readers.layout import conventions, fields
+from runtime.readers.layout.conventions import Layout
+from runtime.readers.layout.dimensions import Dimensions
+from runtime.readers.layout.fields import MOST_CHANNELS, Field, size
+from runtime.readers.layout.part import Request
+from runtime.readers.layout.roles import (
+    CHANNEL,
+    SPACE,
+    TIME,
+    TRAJECTORY,
+    Order,
+    on_earth,
+    usual_role,
+)
 
 BOUNDS = "it holds the bounds of {}"
 COORDINATE = "it is a coordinate that is not needed"

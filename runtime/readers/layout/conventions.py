@@ -8,9 +8,18 @@ from typing import Any
 import numpy as np
 
 from runtime.errors import InputError
-from runtime.readers import fields, inference
-from runtime.readers.roles import CHANNEL, ROLES, SPACE, TIME, TRAJECTORY, Order, spell, usual_role
-from runtime.readers.store import Store, Variable, listed
+from runtime.readers.formats.store import Store, Variable, listed
+from runtime.readers.layout import fields, inference
+from runtime.readers.layout.roles import (
+    CHANNEL,
+    ROLES,
+    SPACE,
+    TIME,
+    TRAJECTORY,
+    Order,
+    spell,
+    usual_role,
+)
 
 WELL_GROUPS = ("t0_fields", "t1_fields", "t2_fields")  # scalars, vectors and tensors
 PDEBENCH_FLOW = ("density", "pressure", "vx", "vy")

@@ -8,11 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from runtime.readers import calendars, coordinates, place, units
-from runtime.readers.conventions import Layout
-from runtime.readers.coordinates import Coordinate
-from runtime.readers.fields import size
-from runtime.readers.roles import (
+from runtime.readers.formats.store import Store, Variable, texts
+from runtime.readers.layout.conventions import Layout
+from runtime.readers.layout.fields import size
+from runtime.readers.layout.roles import (
     CHANNEL,
     EARTH,
     LEAD,
@@ -26,7 +25,8 @@ from runtime.readers.roles import (
     stated_role,
     usual_role,
 )
-from runtime.readers.store import Store, Variable, texts
+from runtime.readers.meaning import calendars, coordinates, place, units
+from runtime.readers.meaning.coordinates import Coordinate
 
 LEVEL_NAMES = re.compile(r"lev|pres|isobar|bottom_top|soil|s_rho|s_w", re.IGNORECASE)
 START = "forecast_reference_time"

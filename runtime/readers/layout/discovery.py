@@ -4,17 +4,28 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from runtime.engine.spec import Spec
 from runtime.errors import InputError
-from runtime.readers import conventions, coordinates, fields, inference, place
-from runtime.readers.candidates import Candidates
-from runtime.readers.coordinates import Step
-from runtime.readers.dimensions import Dimensions, fitted
-from runtime.readers.fields import size
-from runtime.readers.matching import learnt_step
-from runtime.readers.part import Part, Request
-from runtime.readers.roles import CHANNEL, EARTH, LEAD, SPACE, TIME, TRAJECTORY, VERTICAL, Order, X
-from runtime.readers.store import Store, Variable, natural
-from runtime.spec import Spec
+from runtime.readers.formats.store import Store, Variable, natural
+from runtime.readers.layout import conventions, fields, inference
+from runtime.readers.layout.candidates import Candidates
+from runtime.readers.layout.dimensions import Dimensions, fitted
+from runtime.readers.layout.fields import size
+from runtime.readers.layout.part import Part, Request
+from runtime.readers.layout.roles import (
+    CHANNEL,
+    EARTH,
+    LEAD,
+    SPACE,
+    TIME,
+    TRAJECTORY,
+    VERTICAL,
+    Order,
+    X,
+)
+from runtime.readers.meaning import coordinates, place
+from runtime.readers.meaning.coordinates import Step
+from runtime.readers.meaning.matching import learnt_step
 
 
 def describe(store: Store, path: Path, request: Request) -> list[Part]:

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from runtime.engine.spec import Spec
 from runtime.errors import InputError
-from runtime.readers.roles import Order
-from runtime.readers.store import Variable
-from runtime.spec import Spec
+from runtime.readers.formats.store import Variable
+from runtime.readers.layout.roles import Order
 
 MOST_CHANNELS = 4096  # of one array; a longer axis is something else
 MOST_NUMBERED = 4

@@ -5,10 +5,12 @@ import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from runtime.engine.spec import Spec
 from runtime.errors import InputError
 from runtime.files import AXES
-from runtime.readers.fields import size
-from runtime.readers.roles import (
+from runtime.readers.formats.store import Variable
+from runtime.readers.layout.fields import size
+from runtime.readers.layout.roles import (
     CHANNEL,
     ROLES,
     TIME,
@@ -21,8 +23,6 @@ from runtime.readers.roles import (
     spell,
     swapped,
 )
-from runtime.readers.store import Variable
-from runtime.spec import Spec
 
 # The orders that arrays come in. x is before y, and trajectories before time.
 SPELLINGS = "ntcxy ntxyc nctxy nxytc ncxyt ntxy tcxy txyc nxyt txy xyt cxy xyc xy"

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from runtime.meaning import Meaning
-from runtime.readers.coordinates import Coordinate
-from runtime.readers.fields import Channel, Field
-from runtime.readers.place import Grid
-from runtime.readers.roles import Order
-from runtime.readers.store import Variable
-from runtime.spec import Spec
+from runtime.engine.meaning import Meaning
+from runtime.engine.spec import Spec
+from runtime.readers.formats.store import Variable
+from runtime.readers.layout.fields import Channel, Field
+from runtime.readers.layout.roles import Order
+from runtime.readers.meaning.coordinates import Coordinate
+from runtime.readers.meaning.place import Grid
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from runtime.readers import units
+from runtime.readers.meaning import units
 
 ANCHORS = (0.0, 1.0, 0.5)  # a month's start, end and middle
 SHORTEST_MONTH, LOOSEST_STAMP = 27.9, 3.0  # in days

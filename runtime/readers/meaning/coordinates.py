@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from runtime.readers import calendars, units, values
-from runtime.readers.calendars import Months
-from runtime.readers.roles import on_earth
-from runtime.readers.store import EMPTY_UNITS, Index, Store, Variable, texts
+from runtime.readers import values
+from runtime.readers.formats.store import EMPTY_UNITS, Index, Store, Variable, texts
+from runtime.readers.layout.roles import on_earth
+from runtime.readers.meaning import calendars, units
+from runtime.readers.meaning.calendars import Months
 
 TOLERANCE = 0.01  # of a step: solvers write a little late, and some years have a leap day
 MEAN_MONTH = 365.2425 / 12  # days

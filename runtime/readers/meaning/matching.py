@@ -3,16 +3,16 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from runtime.engine.meaning import Landmarks, Meaning
+from runtime.engine.spec import Spec
 from runtime.errors import InputError
-from runtime.meaning import Landmarks, Meaning
-from runtime.readers import coordinates, place, units
-from runtime.readers.coordinates import Step
-from runtime.readers.fields import Channel
-from runtime.readers.part import Part
-from runtime.readers.place import Grid
-from runtime.readers.roles import SPACE
-from runtime.readers.series import Conversions, title_of
-from runtime.spec import Spec
+from runtime.readers.joining.series import Conversions, title_of
+from runtime.readers.layout.fields import Channel
+from runtime.readers.layout.part import Part
+from runtime.readers.layout.roles import SPACE
+from runtime.readers.meaning import coordinates, place, units
+from runtime.readers.meaning.coordinates import Step
+from runtime.readers.meaning.place import Grid
 
 DIFFERENCE = re.compile("anomal|difference|perturbation|increment", re.IGNORECASE)
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from runtime.meaning import Landmarks
-from runtime.readers import coordinates, units
-from runtime.readers.coordinates import TOLERANCE, Coordinate, wrapped
-from runtime.readers.roles import EARTH, LONGITUDE, SPACE, X, on_earth
-from runtime.readers.store import Store, Variable, listed
+from runtime.engine.meaning import Landmarks
+from runtime.readers.formats.store import Store, Variable, listed
+from runtime.readers.layout.roles import EARTH, LONGITUDE, SPACE, X, on_earth
+from runtime.readers.meaning import coordinates, units
+from runtime.readers.meaning.coordinates import TOLERANCE, Coordinate, wrapped
 
 CELL_SHARE = 0.1  # by which two grids on the Earth may be apart
 MAP = "map "  # before the name of an axis that a projection or a rotated pole fixes on the Earth

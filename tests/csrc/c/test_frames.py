@@ -9,20 +9,21 @@ import onnx
 import pytest
 
 from export import onnx_engine
-from runtime import Engine, metrics
+from runtime import Engine
 from runtime.backends.onnxruntime import ort
-from tests import c, fake_cuda
-from tests.denoisers import SPEC, assert_same, contexts, lenient
-from tests.models import SMALL, random_checkpoint, random_context
+from runtime.scores import metrics
+from tests.support import c_library, fake_cuda
+from tests.support.denoisers import SPEC, assert_same, contexts, lenient
+from tests.support.models import SMALL, random_checkpoint, random_context
 
-pytestmark = c.needs_library
+pytestmark = c_library.needs_library
 FRAMES = 11
 SEED, ID = 2**63 + 5, 2**40 + 3
 
 
 @pytest.fixture(scope="module")
 def host(tmp_path_factory):
-    return c.shared_host(c.installed(), tmp_path_factory.mktemp("host"))
+    return c_library.shared_host(c_library.installed(), tmp_path_factory.mktemp("host"))
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +31,7 @@ def host_on_pythons_onnxruntime(tmp_path_factory):
     folder = tmp_path_factory.mktemp("host")
     library = folder / "libonnxruntime.so.1"
     library.symlink_to(next(Path(ort.__file__).parent.glob("capi/libonnxruntime.so.*")))
-    return c.static_host(c.installed(), folder, library, f"-Wl,-rpath,{folder}")
+    return c_library.static_host(c_library.installed(), folder, library, f"-Wl,-rpath,{folder}")
 
 
 @pytest.fixture(scope="module", params=["full", "causal"])
@@ -56,7 +57,7 @@ def in_python(engine, context, samples=2):
 
 
 def in_c(host, path, context, **options):
-    return c.forecast(host, path, context, FRAMES, seed=SEED, id=ID, **options)
+    return c_library.forecast(host, path, context, FRAMES, seed=SEED, id=ID, **options)
 
 
 @pytest.mark.parametrize(("threads", "samples"), [(1, 2), (2, 2), (4, 2), (2, 3)])
@@ -116,7 +117,9 @@ def test_every_thread_flushes_subnormals(host, tmp_path):
     ],
 )
 def test_a_wrong_graph_is_one_error(host, tmp_path, body, spec, words):
-    done = c.run(host, write_graph(tmp_path / "dit.onnx", body, spec), contexts(1), threads=2)
+    done = c_library.run(
+        host, write_graph(tmp_path / "dit.onnx", body, spec), contexts(1), threads=2
+    )
     assert (done.returncode, done.stdout) == (2, b"")
     assert done.stderr.decode().startswith((words, "cannot use the engine"))
     assert words in done.stderr.decode()
@@ -126,7 +129,7 @@ def test_onnx_on_a_gpu_needs_the_cuda_provider(host_on_pythons_onnxruntime, smal
     if "CUDAExecutionProvider" in ort.get_available_providers():
         pytest.skip("this ONNX Runtime has the CUDA provider")
     fake_cuda.build(tmp_path)
-    message = c.refusal(
+    message = c_library.refusal(
         host_on_pythons_onnxruntime, small_onnx, device=0, LD_LIBRARY_PATH=str(tmp_path)
     )
     if "no GPU support" in message:
@@ -144,7 +147,7 @@ def test_on_a_gpu(host, small, tmp_path, kind):
         pytest.skip("needs full TensorRT")
     path, context = tmp_path / f"dit.{kind}", random_context(small.spec)
     engines.write(small, path)
-    failure = c.run(host, path, context, device=0).stderr.decode()
+    failure = c_library.run(host, path, context, device=0).stderr.decode()
     if "built without" in failure or "no CUDA provider" in failure:
         pytest.skip(failure)
     result = in_c(host, path, context, device=0)

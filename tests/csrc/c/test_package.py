@@ -3,22 +3,21 @@
 import re
 import shutil
 import tomllib
-from pathlib import Path
 
 import pytest
 import safetensors.numpy
 
-from tests import c
-from tests.denoisers import SPEC, write_bare_engine
-from tests.models import random_context
+from tests.support import c_library
+from tests.support.denoisers import SPEC, write_bare_engine
+from tests.support.models import random_context
+from tests.support.paths import ROOT
 
-pytestmark = c.needs_library
-ROOT = Path(__file__).parents[1]
+pytestmark = c_library.needs_library
 VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
 
 # Each host's compiler, file and source.
 HOSTS = {
-    "C": ("cc", "host.c", c.SOURCE.read_text()),
+    "C": ("cc", "host.c", c_library.SOURCE.read_text()),
     "CXX": (
         "c++",
         "host.cpp",
@@ -52,31 +51,39 @@ HOSTS = {
 @pytest.fixture(scope="module")
 def moved(tmp_path_factory):
     """A copy of the installation, which must not refer to the original."""
-    prefix = shutil.copytree(c.installed(), tmp_path_factory.mktemp("moved") / "prefix", True)
+    prefix = shutil.copytree(
+        c_library.installed(), tmp_path_factory.mktemp("moved") / "prefix", True
+    )
     for file in (*prefix.rglob("*.cmake"), *prefix.rglob("*.pc")):
-        assert f"{c.installed()}/" not in file.read_text()
+        assert f"{c_library.installed()}/" not in file.read_text()
     return prefix
 
 
 def links_shared_library(program):
-    return "[libdiffusion_rollout.so" in c.output_of("readelf", "-d", program)
+    return "[libdiffusion_rollout.so" in c_library.output_of("readelf", "-d", program)
 
 
 def test_exactly_the_headers_functions_are_exported():
-    library = c.library_folder(c.installed()) / "libdiffusion_rollout.so"
-    exported = c.output_of("nm", "-D", "--defined-only", "--format=posix", library).splitlines()
-    header = (c.installed() / "include/diffusion_rollout.h").read_text()
+    library = c_library.library_folder(c_library.installed()) / "libdiffusion_rollout.so"
+    exported = c_library.output_of(
+        "nm", "-D", "--defined-only", "--format=posix", library
+    ).splitlines()
+    header = (c_library.installed() / "include/diffusion_rollout.h").read_text()
     declared = re.findall(r"^DRO_API [^(]*\b(dro_\w+)\(", header, re.MULTILINE)
     assert sorted(line.split()[0] for line in exported) == sorted(declared)
-    assert "[libcuda" not in c.output_of("readelf", "-d", library)
+    assert "[libcuda" not in c_library.output_of("readelf", "-d", library)
 
 
-@pytest.mark.parametrize("link", [c.shared_host, c.static_host])
+@pytest.mark.parametrize("link", [c_library.shared_host, c_library.static_host])
 def test_pkg_config(moved, small, small_onnx, tmp_path, link):
     host = link(moved, tmp_path)
-    assert links_shared_library(host) == (link is c.shared_host)
-    assert c.output_of(host).split() == c.pkg_config(moved, "--modversion") == [VERSION]
-    assert c.forecast(host, small_onnx, random_context(small.spec), 2).frames.all()
+    assert links_shared_library(host) == (link is c_library.shared_host)
+    assert (
+        c_library.output_of(host).split()
+        == c_library.pkg_config(moved, "--modversion")
+        == [VERSION]
+    )
+    assert c_library.forecast(host, small_onnx, random_context(small.spec), 2).frames.all()
 
 
 @pytest.mark.parametrize("language", HOSTS)
@@ -96,28 +103,30 @@ def test_a_cmake_project_in_one_language(moved, small_onnx, tmp_path, language):
         target_link_libraries(static DiffusionRollout::diffusion_rollout_static)
     """)
     build = tmp_path / "build"
-    c.output_of("cmake", "-S", tmp_path, "-B", build, f"-DCMAKE_PREFIX_PATH={moved}")
-    c.output_of("cmake", "--build", build)
+    c_library.output_of("cmake", "-S", tmp_path, "-B", build, f"-DCMAKE_PREFIX_PATH={moved}")
+    c_library.output_of("cmake", "--build", build)
     assert (build / "diffusion_rollout.f90").exists()
     expected = {"C": VERSION, "CXX": "0", "Fortran": ""}[language]
     for linkage in ("shared", "static"):
         assert links_shared_library(build / linkage) == (linkage == "shared")
-        assert c.output_of(build / linkage, small_onnx, LD_LIBRARY_PATH="").strip() == expected
+        assert (
+            c_library.output_of(build / linkage, small_onnx, LD_LIBRARY_PATH="").strip() == expected
+        )
 
 
 def test_a_build_with_no_back_end_says_how_to_get_each(tmp_path):
     build, prefix = tmp_path / "build", tmp_path / "prefix"
     options = ["-DDRO_CUDA=OFF", "-DDRO_ONNXRUNTIME=OFF", "-DCMAKE_BUILD_TYPE=None"]
-    summary = c.output_of("cmake", "-S", ROOT, "-B", build, *options)
+    summary = c_library.output_of("cmake", "-S", ROOT, "-B", build, *options)
     assert re.findall(r"dit\.(\w+): +no", summary) == ["kernels", "onnx", "plan"]
-    c.output_of("cmake", "--build", build)
-    c.output_of("cmake", "--install", build, "--prefix", prefix)
-    host = c.shared_host(prefix, tmp_path)
+    c_library.output_of("cmake", "--build", build)
+    c_library.output_of("cmake", "--install", build, "--prefix", prefix)
+    host = c_library.shared_host(prefix, tmp_path)
 
-    assert "-DONNXRuntime_ROOT" in c.refusal(host, write_bare_engine(tmp_path / "dit.onnx"))
+    assert "-DONNXRuntime_ROOT" in c_library.refusal(host, write_bare_engine(tmp_path / "dit.onnx"))
     plan = tmp_path / "dit.plan"
     plan.write_text(SPEC.to_json())
-    assert "-DTensorRT_ROOT" in c.refusal(host, plan, device=0)
+    assert "-DTensorRT_ROOT" in c_library.refusal(host, plan, device=0)
     kernels = tmp_path / "dit.kernels"
     kernels.write_bytes(safetensors.numpy.save({}, {"diffusion_rollout": SPEC.to_json()}))
-    assert "nvcc" in c.refusal(host, kernels, device=0)
+    assert "nvcc" in c_library.refusal(host, kernels, device=0)

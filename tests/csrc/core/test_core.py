@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from runtime import Calibration, DivergedError, InputError, Settings
-from tests import oracle
-from tests.denoisers import (
+from tests.support import oracle
+from tests.support.denoisers import (
     SPEC,
     assert_same,
     contexts,

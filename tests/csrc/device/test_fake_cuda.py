@@ -1,37 +1,21 @@
 """Runs the GPU tests that can run on the stand-in driver, in a process apart."""
 
-import os
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from export import kernels, models
 from export.parity import relative_error
-from tests import commands, fake_cuda
+from tests.support import commands, fake_cuda
+from tests.support.gpu import count_passed
+from tests.support.paths import ROOT
 
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
     return fake_cuda.build(tmp_path_factory.mktemp("driver"))
-
-
-def count_passed(name, **environment):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        Path(__file__).with_name(name),
-    ]
-    run = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout + run.stderr
-    return int(re.search(r"(\d+) passed", run.stdout)[1])
 
 
 def test_the_cores_gpu_path(library):
@@ -59,9 +43,16 @@ def test_the_command_line_forecasts_the_bundled_start_on_an_emulated_hopper(tmp_
     engine, checkpoint = tmp_path / "dit.kernels", models.load("cahn-hilliard")
     engine.write_bytes(kernels.build(checkpoint, ["sm_90"]))
     gpu, cpu = tmp_path / "gpu.npz", tmp_path / "cpu.npz"
-    command = [sys.executable, "-m", "tests.fake_cuda", "--cuda=12.3", "sm_90", "runtime.rollout"]
+    command = [
+        sys.executable,
+        "-m",
+        "tests.support.fake_cuda",
+        "--cuda=12.3",
+        "sm_90",
+        "runtime.rollout",
+    ]
     command += ["--engine", engine, "--frames=2", "--output", gpu]
-    run = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     assert "EMULATED" in run.stderr and "Triton kernels" in run.stdout
     commands.succeed("runtime.rollout", "--backend=onnxruntime", "--frames=2", "--output", cpu)

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from runtime import DeviceError, DivergedError, Engine, InputError, State, _core
-from tests.conftest import FAKE
-from tests.denoisers import (
+from tests.support.denoisers import (
     CAUSAL,
     SPEC,
     assert_same,
@@ -24,6 +23,7 @@ from tests.denoisers import (
     stream,
     write_bare_engine,
 )
+from tests.support.gpu import FAKE
 
 pytestmark = pytest.mark.gpu
 on_fake = pytest.mark.skipif(not FAKE, reason="counts or sets what only the stand-in driver offers")

@@ -12,9 +12,9 @@ import pytest
 from export import kernels, models, onnx_engine, parity
 from export.kernels.archs import archs_for
 from runtime import Engine, EngineError, _core
-from tests.conftest import FAKE
-from tests.denoisers import assert_same
-from tests.models import CAUSAL_SHAPES, SMALL, edited, random_checkpoint, random_context
+from tests.support.denoisers import assert_same
+from tests.support.gpu import FAKE
+from tests.support.models import CAUSAL_SHAPES, SMALL, edited, random_checkpoint, random_context
 
 pytestmark = pytest.mark.gpu
 real_gpu = pytest.mark.skipif(bool(FAKE), reason="needs a real GPU")

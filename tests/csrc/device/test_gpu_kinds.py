@@ -11,10 +11,10 @@ import triton
 from export import engines, kernels, parity
 from export.kernels.archs import PORTABLE
 from runtime import DeviceError, Engine, EngineError
-from tests import emulator
-from tests.conftest import FAKE
-from tests.denoisers import contexts, copying_engine, write_bare_engine
-from tests.models import SMALL, edited, random_checkpoint, random_context
+from tests.support import emulator
+from tests.support.denoisers import contexts, copying_engine, write_bare_engine
+from tests.support.gpu import FAKE
+from tests.support.models import SMALL, edited, random_checkpoint, random_context
 
 pytestmark = pytest.mark.skipif(not FAKE, reason="only the stand-in driver can be any GPU")
 

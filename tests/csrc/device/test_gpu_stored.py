@@ -4,9 +4,7 @@ test_fake_cuda.py also runs this file on the stand-in driver. That release wrote
 never write them again.
 """
 
-import lzma
 import struct
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,16 +12,12 @@ import pytest
 
 from export import kernels
 from runtime import Engine, _core
-from tests.conftest import FAKE
-from tests.emulator.launcher import FORMATS
-from tests.models import edited, random_context
+from tests.support.emulator.launcher import FORMATS
+from tests.support.gpu import FAKE
+from tests.support.models import edited, random_context, stored_engine
+from tests.support.paths import STORED
 
 pytestmark = pytest.mark.gpu
-STORED = Path(__file__).with_name("stored")
-
-
-def stored_engine():
-    return lzma.decompress((STORED / "format_2_causal.kernels.xz").read_bytes())
 
 
 def record_launches(path, monkeypatch):

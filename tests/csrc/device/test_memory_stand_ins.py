@@ -11,16 +11,14 @@ import pytest
 
 from runtime import _core
 from runtime.backends.tensorrt import FULL
-from tests import fake_cuda, test_plan_backend
-from tests.conftest import FAKE
-from tests.denoisers import cuda
-from tests.models import edited
-from tests.test_fake_cuda import count_passed
-from tests.test_gpu_memory import TOLERANCE, assert_flat, check_batch_sizes, check_engines
-from tests.test_gpu_stored import stored_engine
-from tests.test_plan_backend import IExecutionContext, make_causal
+from tests.support import fake_cuda, fake_tensorrt
+from tests.support.denoisers import cuda
+from tests.support.fake_tensorrt import IExecutionContext, make_causal
+from tests.support.gpu import FAKE, count_passed
+from tests.support.leaks import TOLERANCE, assert_flat, check_batch_sizes, check_engines
+from tests.support.models import edited, stored_engine
 
-world = test_plan_backend.world
+world = fake_tensorrt.world  # a fixture
 on_stand_in = pytest.mark.skipif(not FAKE, reason="runs in the stand-in driver's process")
 CHECKS = pytest.mark.parametrize("check", [check_batch_sizes, check_engines])
 LEAKS = {

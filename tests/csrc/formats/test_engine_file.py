@@ -9,9 +9,9 @@ import pytest
 
 from export import onnx_engine
 from runtime import DeviceError, Engine, EngineError, _core
-from tests.conftest import no_gpu_reason
-from tests.denoisers import SPEC, function_engine, toy_network, write_bare_engine
-from tests.models import SMALL, random_checkpoint
+from tests.support.denoisers import SPEC, function_engine, toy_network, write_bare_engine
+from tests.support.gpu import no_gpu_reason
+from tests.support.models import SMALL, random_checkpoint
 
 
 def test_an_engine_is_recognised_by_its_content(small_onnx, tmp_path):

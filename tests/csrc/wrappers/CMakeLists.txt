@@ -1,4 +1,4 @@
-# Programs that exercise the C++ and Fortran wrappers. tests/test_examples.py runs them.
+# Programs that exercise the C++ and Fortran wrappers. tests/examples/test_examples.py runs them.
 cmake_minimum_required(VERSION 3.20)
 project(WrapperTests LANGUAGES C CXX Fortran)
 

@@ -6,15 +6,15 @@ import math
 import numpy as np
 import pytest
 
-from export import trust
 from export.calibrate import choose_rule, fit_trust
-from export.search import Search, Trial, choose
-from export.trust import PRECISION
-from runtime import scoring
-from runtime.scoring import Task
-from tests import still
-from tests.commands import refusal, succeed
-from tests.models import random_context
+from export.calibration import trust
+from export.calibration.search import Search, Trial, choose
+from export.calibration.trust import PRECISION
+from runtime.scores import scoring
+from runtime.scores.scoring import Task
+from tests.support import still
+from tests.support.commands import refusal, succeed
+from tests.support.models import random_context
 from training.checkpoint import Checkpoint
 
 TASK = Task.of(still.data(16, 14), given=2)

@@ -7,15 +7,16 @@ import warnings
 import numpy as np
 import pytest
 
-from export.hindcast import limits_for
-from export.trust import smallest_sizes
-from runtime import Calibration, OldCalibrationWarning, State, Withheld, evaluate, metrics, scoring
+from export.calibration.hindcast import limits_for
+from export.calibration.trust import smallest_sizes
+from runtime import Calibration, OldCalibrationWarning, State, Withheld, evaluate
 from runtime.plots import figures
-from runtime.scoring import Task
-from tests import denoisers, drifting
-from tests.commands import succeed
-from tests.denoisers import function_engine, lenient, toy_network, write_bare_engine
-from tests.drifting import FRAMES, GIVEN, SPEC, TOLERANCE
+from runtime.scores import metrics, scoring
+from runtime.scores.scoring import Task
+from tests.support import denoisers, drifting
+from tests.support.commands import succeed
+from tests.support.denoisers import function_engine, lenient, toy_network, write_bare_engine
+from tests.support.drifting import FRAMES, GIVEN, SPEC, TOLERANCE
 
 UNSEEN = drifting.data(12, seed=1)
 SHIFTED = {
@@ -66,11 +67,11 @@ def test_uneven_frames_fail_though_the_last_step_is_a_true_one(engine, frames):
 
 @pytest.mark.parametrize("tried", [(), (0.05,)])
 def test_a_rate_that_passes_the_hindcast_ends_trust_early_if_tried(tried, tmp_path, monkeypatch):
-    monkeypatch.setattr("export.hindcast.MARGIN", 1e3)
-    monkeypatch.setattr("export.trust.WRONG_INPUTS", {})
-    monkeypatch.setattr("export.trust.LEAST_PASSING", 1)
-    monkeypatch.setattr("export.trust.FAINT", 1)
-    monkeypatch.setattr("export.trust.RATE_ERRORS", tried)
+    monkeypatch.setattr("export.calibration.hindcast.MARGIN", 1e3)
+    monkeypatch.setattr("export.calibration.trust.WRONG_INPUTS", {})
+    monkeypatch.setattr("export.calibration.trust.LEAST_PASSING", 1)
+    monkeypatch.setattr("export.calibration.trust.FAINT", 1)
+    monkeypatch.setattr("export.calibration.trust.RATE_ERRORS", tried)
     result, within = judged(drifting.calibrated(tmp_path), drifting.data(12, 1, rate=1.05), 36)
     assert (within[result.trusted].mean() >= 0.9) == bool(tried)
 
@@ -163,7 +164,7 @@ def test_a_context_of_one_frame_has_no_hindcast_and_is_never_trusted(tmp_path):
 
 
 def test_wrong_input_that_the_hindcast_lets_pass_ends_trust_early(tmp_path, monkeypatch):
-    monkeypatch.setattr("export.hindcast.MARGIN", 1e3)
+    monkeypatch.setattr("export.calibration.hindcast.MARGIN", 1e3)
     result, _ = judged(drifting.calibrated(tmp_path), SHIFTED["twice the interval"])
     assert not result.strayed.any() and not result.trusted.any()
 
@@ -190,7 +191,9 @@ def test_the_summary_and_the_plot_say_why(engine, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("runtime.options.open_engine", lambda *_: engine)
     pages, page = [], figures.page
-    monkeypatch.setattr(figures, "page", lambda reel: pages.append(page(reel)) or pages[-1])
+    monkeypatch.setattr(
+        figures, "page", lambda plot_data: pages.append(page(plot_data)) or pages[-1]
+    )
     np.save("in.npy", np.concatenate([SHIFTED["reversed"][:1], UNSEEN[:2]]))
     flags = "runtime.rollout", "--input=in.npy", "--given=4", "--frames=40"
     run = succeed(*flags, "--plot=plot.png", "--output=out.nc")

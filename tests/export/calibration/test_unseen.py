@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import xarray as xr
 
-from export import unseen
+from export.calibration import unseen
 from runtime import Engine, InputError, Withheld, readers
-from runtime.scoring import Task
-from tests import drifting
-from tests.commands import refusal, succeed
+from runtime.scores.scoring import Task
+from tests.support import drifting
+from tests.support.commands import refusal, succeed
 from training import fingerprints
 from training.checkpoint import Checkpoint
 from training.data import channel_statistics
@@ -21,15 +21,12 @@ from training.presets import Recipe
 from training.ranks import Ranks, choose_device
 from training.trainer import Trainer
 
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
 DATA, OTHER = drifting.data(6)[:, :20], drifting.data(3, seed=1)[:, :20]
 CONFIG = Config(drifting.GRID, channels=2, context=2, future=2, width=16, depth=1)
 TRAIN = "training.train", "--preset=tiny", "--context=2", "--future=2", "--steps=2"
 DISTILL = "training.distill", "model.safetensors", "--steps=1", "--output=next.safetensors"
-
-
-@pytest.fixture(autouse=True)
-def in_tmp_path(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def trained(data, start=CONFIG, validation=0.0):

@@ -17,10 +17,10 @@ from export.kernels import engine, interpret, tiles, tune
 from export.kernels.archs import ARCHS, PORTABLE, SHARED_LIMITS, arch_for, archs_for
 from export.kernels.compiler import compile_kernel
 from export.kernels.shape import Shape
-from export.kernels.tiles import Tiles
 from runtime.errors import EngineError
-from tests.models import SMALL, random_checkpoint
-from tests.test_kernels import TOLERANCE, case, error, exact, predict
+from tests.support.kernel_cases import TOLERANCE, case, error, exact, predict
+from tests.support.models import SMALL, random_checkpoint
+from tests.support.scripted_trial import ScriptedTrial
 
 
 @pytest.fixture(scope="module", params=["full", "causal"])
@@ -174,31 +174,6 @@ def test_a_tuned_order_is_trusted_only_for_the_shape_it_was_checked_on(tmp_path,
     tiles.TABLE.write_text(tiles.table_text({"sm_90": {"tokens-640": entry}}))
     assert tiles.look_up(reference, "sm_90") == ({1: few, 8: many}, True)
     assert engine.variants_for(network, "sm_90") == {1: many}
-
-
-class ScriptedTrial:
-    """Small tiles win under 16 rows. One fast setting is wrong, and another changes the bits."""
-
-    device = "cpu"
-    large, small, wrong, reordered = Tiles(128), Tiles(64), Tiles(32), Tiles(16)
-
-    def runner(self, variants, rows):
-        self.choice, self.rows = variants[1]["block"], rows
-        return self
-
-    def predict(self):
-        return torch.tensor({self.wrong: 2.0, self.reordered: 1.0001}.get(self.choice, 1.0))
-
-    def is_right(self, v):
-        return v < 1.1
-
-    def launches(self, kind=None):
-        return []
-
-    def time_launches(self, runner, launches):
-        if self.choice == self.wrong:
-            return 0
-        return self.choice.tokens if self.rows < 16 else 1 / self.choice.tokens
 
 
 def test_the_tuner_keeps_only_right_results_and_equal_bits(tmp_path):

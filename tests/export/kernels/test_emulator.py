@@ -10,10 +10,10 @@ from export.kernels.compiler import compile_kernel
 from export.kernels.engine import network_of, variants_for
 from export.kernels.runner import Runner
 from export.parity import predict, relative_error
-from tests import emulator
-from tests.emulator import Fault, Launch
-from tests.emulator.launcher import Emulator
-from tests.models import SMALL, random_checkpoint
+from tests.support import emulator
+from tests.support.emulator import Fault, Launch
+from tests.support.emulator.launcher import Emulator
+from tests.support.models import SMALL, random_checkpoint
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from export.kernels.plugins import full_kernel
 from export.plan import ptx
 from export.plan.ptx import compile_plugin
 from runtime import EngineError
-from tests.models import SMALL, random_checkpoint
+from tests.support.models import SMALL, random_checkpoint
 
 PRODUCT = "HGMMA.64x16x16.F32 R24, R40, gdesc[UR8], R24, gsb0"  # sums in R24 to R31
 OTHER = "HGMMA.64x16x16.F32 R32, R44, gdesc[UR8], R32, gsb0"

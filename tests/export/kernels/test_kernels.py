@@ -1,7 +1,5 @@
 """The Triton kernels against PyTorch in float64: interpreted, emulated, and on a GPU."""
 
-import collections
-import copy
 import dataclasses
 import math
 
@@ -19,15 +17,11 @@ from export.kernels.shape import Shape
 from export.kernels.tiles import Tiles
 from export.kernels.trial import gpu_arch
 from runtime.errors import EngineError
-from tests import attention_cases
-from tests.emulator.launcher import Emulator
-from tests.models import SMALL, random_checkpoint
+from tests.support import attention_cases
+from tests.support.kernel_cases import LEVELS, STEP, TOLERANCE, case, error, exact, predict, start
+from tests.support.models import SMALL, random_checkpoint
 from training.model import LOGIT_SCALE, Config, rotate
 
-# Four times fp16's rounding error, as a relative L2 norm.
-TOLERANCE = 4 * 2**-11
-LEVELS = (1.0, 0.7, 0.2, 0.0)
-STEP = 1
 MODELS = {
     "whole tiles": dict(grid=(16, 16), patch=2, context=2, future=2, width=128, depth=2),
     "small": SMALL,
@@ -57,32 +51,6 @@ def run(request):
         return lambda function, *args: function("cuda", *args)
     process = request.getfixturevalue("interpreter")
     return lambda function, *args: process.call(function, "cpu", *args)
-
-
-def start(device, model, context, x, settings=None):
-    """The device is "cpu" for the interpreter, "cuda", or a target to emulate, such as "sm_90"."""
-    network = network_of(model)
-    if device == "cpu":
-        variants = {1: settings} if settings else tiles.look_up(network.shape, "sm_90")[0]
-        target, launcher = network.target(variants, "sm_90")[0], interpret.launch
-    else:
-        arch, kind = (gpu_arch(), Driver) if device == "cuda" else (device, Emulator)
-        variants = {1: settings} if settings else variants_for(network, arch)
-        target, images = network.target(variants, arch, compile_kernel)
-        launcher = kind(images)
-    inputs = (each.cuda() if device == "cuda" else each for each in (context, x))
-    runner = Runner(launcher, network.buffers(), target, network.tensors, *inputs, LEVELS)
-    if isinstance(launcher, Emulator):
-        launcher.memory = runner.memory
-    runner.run("setup")
-    runner.run("prepare")
-    return runner
-
-
-def predict(device, model, context, x, settings=None):
-    runner = start(device, model, context, x, settings)
-    runner.run("step", STEP)
-    return runner.x.cpu()
 
 
 def trace(device, model, context, x):
@@ -128,28 +96,6 @@ def launch_plugin(device, kernel, inputs, scalars, queries):
     values = [*(array.data_ptr() for array in inputs), *scalars, out.data_ptr(), *scratch]
     launcher(entry, grid, values, False)
     return out.cpu()
-
-
-def case(fields, rows=2, samples=1):
-    model = random_checkpoint(**fields).model
-    config = model.config
-    shape = (rows, config.frames, config.channels, *config.grid)
-    frames = torch.randn(shape, generator=torch.Generator().manual_seed(1))
-    return model, frames[::samples, : config.context], frames[:, config.context :]
-
-
-def exact(model, context, x, level=LEVELS[STEP]):
-    """v in float64, with the input and the output of each call of every layer."""
-    model, layers = copy.deepcopy(model).double(), collections.defaultdict(list)
-    for name, module in model.named_modules():
-        module.register_forward_hook(lambda _, i, o, name=name: layers[name].append((i[0], o)))
-    with torch.no_grad():
-        return model(context.double(), x.double(), torch.tensor([[level]]).double()), layers
-
-
-def error(actual, expected):
-    assert actual.shape == expected.shape
-    return float((actual - expected).norm() / expected.norm())
 
 
 def read_stream(buffer, rows, shape):

@@ -15,7 +15,7 @@ from export.kernels.tiles import Tiles
 from export.kernels.trial import REHEARSAL_CONFIG
 from export.parity import random_model
 from runtime import EngineError
-from tests.test_kernels_build import ScriptedTrial
+from tests.support.scripted_trial import ScriptedTrial
 
 CODE = SimpleNamespace(excess=lambda arch: 0)
 

@@ -19,7 +19,7 @@ from export.plan.ptx import compile_plugin
 from runtime import Calibration, DeviceError, Engine, EngineError, InputError, _core
 from runtime.backends import tensorrt
 from runtime.backends.tensorrt import FULL, RTX, RTX_ARCHS, installed
-from tests.models import CAUSAL_SHAPES, SMALL, random_checkpoint, random_context
+from tests.support.models import CAUSAL_SHAPES, SMALL, random_checkpoint, random_context
 from training.model import Config
 
 needs_rtx = pytest.mark.skipif(not installed(RTX), reason="needs tensorrt-rtx")

@@ -21,10 +21,10 @@ from export.plan import choice, isolated, plugin
 from export.plan.ptx import compile_plugin, strip_parameters
 from runtime import EngineError, _core
 from runtime.backends.tensorrt import installed
-from tests import emulator
-from tests.attention_cases import CASES
-from tests.emulator.launcher import Emulator
-from tests.models import SMALL, random_checkpoint
+from tests.support import emulator
+from tests.support.attention_cases import CASES
+from tests.support.emulator.launcher import Emulator
+from tests.support.models import SMALL, random_checkpoint
 
 
 @pytest.mark.parametrize(

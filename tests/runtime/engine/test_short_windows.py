@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from runtime import Calibration, EngineError, InputError
-from tests import oracle
-from tests.denoisers import (
+from tests.support import oracle
+from tests.support.denoisers import (
     CAUSAL,
     SPEC,
     assert_same,

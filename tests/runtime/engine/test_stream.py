@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from runtime import InputError, State
-from tests.denoisers import (
+from tests.support.denoisers import (
     CAUSAL,
     assert_same,
     causal_engine,

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import runtime
-from runtime import metrics
-from runtime.plots import Reel, figures
-from runtime.runs import Run
-from tests import toy_rollout
-from tests.commands import refusal, succeed
-from tests.test_outputs import labelled
-from tests.test_resume import interrupted
+from runtime.plots import PlotData, figures
+from runtime.runs.run import Run
+from runtime.scores import metrics
+from tests.support import toy_rollout
+from tests.support.commands import refusal, succeed
+from tests.support.data_files import labelled
+from tests.support.interruptions import interrupted
 
 Image = pytest.importorskip("PIL.Image")
 
@@ -22,9 +22,9 @@ ROLLOUT = "runtime.rollout"
 
 def filled(engine, data, frames, **keywords):
     run = Run(engine, data, frames, **keywords)
-    reel = Reel(run)
-    run.roll_out(watch=reel.add)
-    return reel
+    plot_data = PlotData(run)
+    run.roll_out(watch=plot_data.add)
+    return plot_data
 
 
 def test_a_page_shows_the_forecast_the_truth_and_their_difference(toy):
@@ -46,20 +46,24 @@ def test_a_page_shows_the_forecast_the_truth_and_their_difference(toy):
 
 def test_long_names_keep_to_their_rows(toy):
     labelled(toy.start, names=["air_temperature", "eastward_wind_at_10m"]).to_netcdf("in.nc")
-    reel = filled(toy.engine, runtime.read("in.nc", fields="0,1"), 1)
-    reel.aspect = 0.75
-    (figure := figures.page(reel)).draw_without_rendering()
+    plot_data = filled(toy.engine, runtime.read("in.nc", fields="0,1"), 1)
+    plot_data.aspect = 0.75
+    (figure := figures.page(plot_data)).draw_without_rendering()
     upper, lower = (p.yaxis.label.get_window_extent() for p in figure.axes if p.get_ylabel())
     assert lower.y1 < upper.y0
 
 
 def test_a_long_run_is_thinned(toy):
-    reel = filled(toy.engine, toy.start[0], 2002, step=4)
+    plot_data = filled(toy.engine, toy.start[0], 2002, step=4)
     result = toy.engine.rollout(toy.start[0], 2002, step=4)
-    assert (len(reel.times), reel.times[-1], len(reel.curve("step"))) == (100, 2001, 668)
-    np.testing.assert_array_equal(reel.forecast, result.frames[0, reel.times])
+    assert (len(plot_data.times), plot_data.times[-1], len(plot_data.curve("step"))) == (
+        100,
+        2001,
+        668,
+    )
+    np.testing.assert_array_equal(plot_data.forecast, result.frames[0, plot_data.times])
     means = result.uncertainty[0, :-1].reshape(-1, 3).mean(axis=1)
-    np.testing.assert_allclose(reel.curve("uncertainty")[:-1], means, rtol=1e-6)
+    np.testing.assert_allclose(plot_data.curve("uncertainty")[:-1], means, rtol=1e-6)
 
 
 def test_the_picture_is_the_same_with_no_output_and_after_resuming(toy):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from runtime import InputError, read
-from tests.earth import (
+from tests.support.earth import (
     EAST,
     LAT,
     LON,
@@ -21,12 +21,13 @@ from tests.earth import (
     assert_reads,
     globe,
     hours,
-    in_tmp_path,  # noqa: F401
     model_of,
     refused,
     values,
     xr,
 )
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 netCDF4 = pytest.importorskip("netCDF4")
 
@@ -209,7 +210,7 @@ def test_a_valid_file_is_read_or_named_for_what_it_is():
 
 
 def test_the_pages_of_a_classic_file_are_let_go(monkeypatch):
-    monkeypatch.setattr("runtime.readers.xarray_files.MOST_MAPPED_BYTES", 100_000)
+    monkeypatch.setattr("runtime.readers.formats.xarray_files.MOST_MAPPED_BYTES", 100_000)
     globe().to_netcdf("classic.nc", engine="scipy")
     data, mapped = read("classic.nc"), []
     for frame in range(6):

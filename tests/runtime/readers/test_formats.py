@@ -5,42 +5,15 @@ import numpy as np
 import pytest
 import scipy.io
 
-from runtime import Spec, read
+from runtime import read
+from tests.support.data_files import DIMS, dataset, draw, put, save_well, spec_for, stored
 
 xr = pytest.importorskip("xarray")
 zarr = pytest.importorskip("zarr")
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
-DIMS = ("trajectory", "time", "channel", "x", "y")
 FLOW = ("density", "pressure", "Vx", "Vy")
-DTYPES = ["<f2", "<f4", ">f4", "<f8", ">f8"]
-
-
-def spec_for(data, names=None, **known):
-    count = data.shape[2]
-    names = names or tuple(f"channel_{i}" for i in range(count))
-    return Spec(data.shape[3:], tuple(names), 2, 3, (0.0,) * count, (1.0,) * count, **known)
-
-
-def draw(rng, trajectories=None, channels=None):
-    """Eighths, which every precision holds. No two axes have one length."""
-    shape = (
-        trajectories or 5,
-        7,
-        channels or rng.integers(1, 4),
-        *rng.permutation([9, 10, 12])[:2],
-    )
-    return (rng.integers(-999, 999, shape) / 8).astype(np.float32)
-
-
-def stored(array, rng):
-    return np.asarray(array, rng.choice(DTYPES), order=rng.choice(["C", "F"]))
-
-
-def put(group, name, array, rng):
-    compression = [None, "gzip", "lzf"][rng.integers(3)]
-    return group.create_dataset(name, data=stored(array, rng), compression=compression)
 
 
 def recase(name, rng):
@@ -61,17 +34,6 @@ def save_matlab73(path, **arrays):
         file.write(b"MATLAB 7.3 MAT-file")
 
 
-def dataset(data, names, step=0.1):
-    """A variable for each channel."""
-    coordinates = {
-        "time": (3 + step * np.arange(data.shape[1])).astype(np.float32),
-        "x": 0.5 * np.arange(data.shape[3]),
-        "y": 0.25 * np.arange(data.shape[4]),
-    }
-    fields = {name: (DIMS[:2] + DIMS[3:], data[:, :, i]) for i, name in enumerate(names)}
-    return xr.Dataset(fields, coordinates)
-
-
 def save_dataset(labelled, folder, rng, kinds=5):
     kind, path = rng.integers(kinds), folder / recase("data.nc", rng)
     if kind < 3:
@@ -79,29 +41,6 @@ def save_dataset(labelled, folder, rng, kinds=5):
     else:
         labelled.to_zarr(path := folder / "data.zarr", zarr_format=int(kind) - 1)
     return path
-
-
-def save_well(path, data, rng):
-    """Channels: a static scalar, a scalar, a vector and a tensor."""
-    count, frames, _, x, y = data.shape
-    last = np.moveaxis(data, 2, -1)
-    with h5py.File(path, "w") as file:
-        file.create_group("dimensions").attrs["spatial_dims"] = ["x", "y"]
-        for name, length in {"time": frames, "x": x, "y": y}.items():
-            file[f"dimensions/{name}"] = np.float32(0.1) * np.arange(length, dtype=np.float32)
-        for name, kind in {"x": "periodic", "y": "OPEN"}.items():
-            attrs = file.create_group(f"boundary_conditions/{name}_{kind}").attrs
-            attrs.update(associated_dims=[name], bc_type=kind)
-        for name, array, varies in [
-            ("t0_fields/wall", last[0, 0, :, :1, 0], False),
-            ("t0_fields/density", last[..., 1], True),
-            ("t1_fields/velocity", last[..., 2:4], True),
-            ("t2_fields/D", last[..., 4:].reshape(count, frames, x, y, 2, 2), True),
-        ]:
-            flags = {"sample_varying": varies, "time_varying": varies}
-            put(file, name, array, rng).attrs.update(flags, dim_varying=[True, varies])
-        for rank, names in enumerate([["wall", "density"], ["velocity"], ["D"]]):
-            file[f"t{rank}_fields"].attrs["field_names"] = names
 
 
 # Each of these saves a new array in a folder, and returns the path, the array and its names.
@@ -325,7 +264,7 @@ def random_index(length, rng):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_reads_as_the_array_that_was_saved(form, tmp_path, monkeypatch):
-    monkeypatch.setattr("runtime.readers.data_set.PIECE_VALUES", 1500)
+    monkeypatch.setattr("runtime.readers.joining.data_set.PIECE_VALUES", 1500)
     for seed in range(10 if form in (labelled, npy, npy_with_axes_missing) else 4):
         rng = np.random.default_rng([seed, len(form.__name__)])
         (folder := tmp_path / str(seed)).mkdir()

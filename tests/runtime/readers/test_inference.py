@@ -15,22 +15,21 @@ import pytest
 import scipy.io
 
 from runtime import Engine, InputError, read
-from tests.commands import refusal, succeed
-from tests.models import random_context
-from tests.test_readers_forms import dataset, draw, save_well, spec_for
+from tests.support.commands import refusal, succeed
+from tests.support.data_files import dataset, draw, save_well, spec_for
+from tests.support.models import random_context
+from tests.support.paths import ROOT, SHARED_DATA
 
 xr = pytest.importorskip("xarray")
 
-pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
+pytestmark = [
+    pytest.mark.usefixtures("in_tmp_path"),
+    pytest.mark.filterwarnings("ignore:Consolidated metadata"),
+]
 
 # Files that others wrote, which are not part of the project.
-SHARED = Path(os.environ.get("DRO_SAMPLE_DATA", Path(__file__).parents[2] / "shared" / "data"))
+SHARED = Path(os.environ.get("DRO_SAMPLE_DATA", SHARED_DATA))
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason=f"needs the files in {SHARED}")
-
-
-@pytest.fixture(autouse=True)
-def in_tmp_path(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
@@ -417,7 +416,7 @@ for name in ("a.npy", "a.nc"):
     runtime.read(name)[0]
     libraries = {"h5py", "scipy", "xarray", "zarr", "cftime", "cf_xarray", "pint", "hdf5plugin"}
     print(sorted(libraries & set(sys.modules)))"""
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
     run = subprocess.run(
         [sys.executable, "-c", program], env=environment, capture_output=True, text=True
     )

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from runtime import InputError, read
-from tests.earth import (
+from tests.support.earth import (
     EAST,
     LAT,
     LON,
@@ -17,12 +17,17 @@ from tests.earth import (
     assert_reads,
     globe,
     hours,
-    in_tmp_path,  # noqa: F401
+    in_units,
     model_of,
+    monthly,
     refused,
     values,
+    winds,
+    with_meshes,
     xr,
 )
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 
 def folder(*datasets):
@@ -30,10 +35,6 @@ def folder(*datasets):
     for name, dataset in zip("abc", datasets, strict=False):
         dataset.to_netcdf(f"set/{name}.nc")
     return "set"
-
-
-def in_units(data, units, scale=1.0, offset=0.0, **attrs):
-    return data.assign(rain=(data.rain * scale + offset).assign_attrs(units=units, **attrs))
 
 
 @pytest.mark.parametrize(
@@ -154,14 +155,6 @@ def test_data_that_was_read_without_the_spec_is_matched_later():
         read(data.assign_coords(lat=data.lat + 20)).matched_to(model_of(data))
 
 
-def with_meshes(data, dims=("j", "i")):
-    lon, lat = np.meshgrid(data.lon, data.lat)
-    coordinates = {"glon": (dims, lon + lat / 9, EAST), "glat": (dims, lat, NORTH)}
-    return xr.Dataset(
-        {"rain": (("time", *dims), data.rain.values)}, coordinates | {"time": data.time}
-    )
-
-
 @pytest.mark.parametrize("seed", range(12))
 def test_any_way_to_store_a_whole_circle_reads_as_the_models(seed):
     rng, data = np.random.default_rng(seed), globe()
@@ -274,12 +267,6 @@ def test_a_map_fixes_a_box_on_the_earth():
     assert "meridian is -95, and the model's is 10" in refused(mapped(meridian=-95.0), model)
 
 
-def winds(levels=(700, 850), units="hPa"):
-    u = values(6, len(levels), 6, 8)
-    fields = {"u": (("time", "plev", *TYX[1:]), u), "msl": globe().rain}
-    return xr.Dataset(fields, {"plev": ("plev", list(levels), {"units": units})})
-
-
 def test_levels_are_channels_that_are_matched_by_name():
     data = winds()
     model, expected = model_of(data), as_read(data.u[:, 0], data.u[:, 1], data.msl)
@@ -339,12 +326,6 @@ def test_a_depth_is_not_the_height_of_the_same_size():
     model = model_of(at("depth", 5.0, "m", "down"))
     assert_reads(at("z", 500.0, "cm", "down"), model, as_read(globe().rain))
     assert "level 5 m, and the model's is at 5 m deep" in refused(at("z", 5.0, "m", "up"), model)
-
-
-def monthly(first="2001-01-01", freq="MS", frames=6, **keywords):
-    return globe(frames).assign_coords(
-        time=xr.date_range(first, periods=frames, freq=freq, **keywords)
-    )
 
 
 def test_months_are_a_kind_of_time_step():

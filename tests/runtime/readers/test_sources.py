@@ -8,26 +8,26 @@ import numpy as np
 import pytest
 
 from runtime import read
-from tests.earth import (
+from tests.support.earth import (
     EAST,
     LAT,
     LON,
     NORTH,
-    TYX,
+    archive,
     as_read,
     assert_reads,
     globe,
     hours,
-    in_tmp_path,  # noqa: F401
     model_of,
     refused,
     values,
+    wrf,
     xr,
 )
 
 
 @pytest.fixture(autouse=True)
-def empty_folder(in_tmp_path):  # noqa: F811
+def empty_folder(in_tmp_path):
     Path("set").mkdir()
 
 
@@ -52,15 +52,6 @@ def test_each_variable_may_have_files_of_its_own():
     )
     wind.assign_coords(lat=wind.lat + 10).to_netcdf("set/wind.nc")
     assert "lies elsewhere" in refused("set", model)
-
-
-def archive(lead="lead_time", start="time", starts=4):
-    field = values(3, starts, 5, 6, 8)
-    coordinates = {
-        start: np.datetime64("2001-01-01", "ns") + np.arange(starts) * np.timedelta64(30, "h"),
-        lead: np.arange(5) * np.timedelta64(6, "h").astype("m8[ns]"),
-    }
-    return xr.Dataset({"t2m": (("number", start, lead, *TYX[1:]), field)}, coordinates)
 
 
 @pytest.mark.parametrize(
@@ -90,24 +81,6 @@ def test_forecasts_in_files_of_their_own_do_not_carry_each_other_on():
         data.isel(time=index).to_netcdf(f"set/{index}.nc")
     np.testing.assert_array_equal(read("set"), read(data))
     np.testing.assert_array_equal(read("set").times.values, read(data).times.values)
-
-
-def wrf(minutes, xtime=True):
-    count, dims = len(minutes), ("Time", "south_north", "west_east")
-    lon, lat = (np.broadcast_to(a, (count, 6, 8)) for a in np.meshgrid(LON / 50, LAT / 50))
-    dates = np.datetime64("2001-01-01T00:00:00") + np.array(minutes, "m8[m]")
-    fields = {
-        "Times": ("Time", np.char.replace(dates.astype("S19"), b"T", b"_")),
-        "T2": (dims, values(count, 6, 8)),
-        "T": (("Time", "bottom_top", *dims[1:]), values(count, 2, 6, 8)),
-        "U": (("Time", "bottom_top", dims[1], "west_east_stag"), values(count, 2, 6, 9)),
-    }
-    coordinates = {
-        "XLAT": (dims, lat, {"units": "degree_north"}),
-        "XLONG": (dims, lon, {"units": "degree_east"}),
-    }
-    stamps = ("Time", np.float32(minutes), {"units": "minutes since 2001-01-01 00:00:00"})
-    return xr.Dataset(fields, coordinates | ({"XTIME": stamps} if xtime else {}))
 
 
 @pytest.mark.parametrize("xtime", [True, False])

@@ -11,11 +11,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from runtime import launch, options
-from runtime.ranks import Ranks
-from tests import toy_rollout
-from tests.commands import refusal, succeed
-from tests.test_resume import assert_resumes, interrupted
+from runtime import options
+from runtime.runs import launch
+from runtime.runs.ranks import Ranks
+from tests.support import toy_rollout
+from tests.support.commands import refusal, succeed
+from tests.support.interruptions import assert_resumes, interrupted
+from tests.support.paths import ROOT
 
 ROLLOUT = "runtime.rollout"
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
@@ -114,7 +116,7 @@ from mpi4py import MPI
 code = "from runtime import launch; print(launch.launched_size(), end='')"
 subprocess.run(["sh", "-c", '"$@"; exit $?', "sh", sys.executable, "-c", code])"""
     command = [*launcher(), sys.executable, "-c", program]
-    run = subprocess.run(command, cwd=toy_rollout.ROOT, capture_output=True, text=True, timeout=120)
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
     assert run.stdout == "11", run.stderr
 
 
@@ -150,7 +152,7 @@ def test_ranks_share_the_work_under_a_launcher_that_gives_no_size(toy, name):
 from runtime import launch
 launch.SIZES = ()
 del sys.argv[1:4]
-runpy.run_module("tests.toy_rollout", run_name="__main__")"""
+runpy.run_module("tests.support.toy_rollout", run_name="__main__")"""
     wrapper = ["sh", "-c", f'{name}=$PMI_RANK exec "$1" -c "$0" "$@"', program]
     run = on_ranks(*toy.flags, "--output=out.npy", "--json", through=wrapper)
     assert summary_of(run)["ranks"] == 2

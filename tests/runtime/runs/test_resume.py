@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import itertools
-import json
 import os
 import shutil
 import signal
@@ -17,37 +16,10 @@ import pytest
 import runtime
 from runtime.writers import SUFFIXES, journal
 from runtime.writers.shared_file import SharedFile
-from tests import toy_rollout
-from tests.commands import refusal, run, succeed
-from tests.denoisers import CAUSAL, causal_engine, contexts, toy_network, write_bare_engine
-
-ROLLOUT = "runtime.rollout"
-
-
-def interrupted(toy, windows, *flags):
-    """Ctrl-C, after so many windows. Hindcasts count too."""
-    count = itertools.count()
-
-    def stop():
-        if next(count) == windows:
-            raise KeyboardInterrupt
-
-    toy.before_window = stop
-    result = run(ROLLOUT, *toy.flags, *flags)
-    toy.before_window = lambda: None
-    return result
-
-
-def assert_resumes(toy, path, *flags):
-    unbroken = f"unbroken{Path(path).suffix}"
-    expected = json.loads(succeed(ROLLOUT, *toy.flags, *flags, "--output", unbroken, "--json").out)
-    flags += ("--output", path, "--resume", "--json", "--batch=3")
-    summary = json.loads(succeed(ROLLOUT, *toy.flags, *flags).out)
-    assert Path(path).read_bytes() == Path(unbroken).read_bytes()
-    assert not Path(f"{path}.unfinished").exists()
-    for name in ("windows", "mean_step", "trusted_fraction"):
-        assert summary[name] == expected[name]
-    return summary["resumed_frames"]
+from tests.support import toy_rollout
+from tests.support.commands import refusal, run, succeed
+from tests.support.denoisers import CAUSAL, causal_engine, contexts, toy_network, write_bare_engine
+from tests.support.interruptions import ROLLOUT, assert_resumes, interrupted
 
 
 def contents_of(folder):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from runtime import estimates, metrics
+from runtime.scores import estimates, metrics
 
 
 def test_relative_l2_is_eq_7_for_each_trajectory():

@@ -8,21 +8,25 @@ import numpy as np
 import pytest
 
 import runtime
-from tests import toy_rollout
-from tests.commands import succeed
-from tests.denoisers import write_bare_engine
-from tests.earth import (
+from tests.support import toy_rollout
+from tests.support.commands import succeed
+from tests.support.denoisers import write_bare_engine
+from tests.support.earth import (
     EAST,
     LON,
     NORTH,
+    archive,
     globe,
-    in_tmp_path,  # noqa: F401
+    in_units,
     model_of,
+    monthly,
     values,
+    winds,
+    wrf,
     xr,
 )
-from tests.test_readers_meaning import in_units, monthly, winds
-from tests.test_readers_sources import archive, wrf
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 pytest.importorskip("h5netcdf")
 

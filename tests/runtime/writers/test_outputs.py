@@ -15,9 +15,10 @@ import pytest
 
 import runtime
 from runtime.writers import SUFFIXES
-from tests import toy_rollout
-from tests.commands import refusal, succeed
-from tests.denoisers import write_bare_engine
+from tests.support import toy_rollout
+from tests.support.commands import refusal, succeed
+from tests.support.data_files import labelled
+from tests.support.denoisers import write_bare_engine
 
 xr = pytest.importorskip("xarray")
 
@@ -42,14 +43,6 @@ def assert_holds(path, result):
     for name in NAMES[: 1 if path.endswith(".npy") else None]:
         np.testing.assert_array_equal(saved[name], getattr(result, name), name, strict=True)
     return saved
-
-
-def labelled(start, dims=("time", "lon", "lat"), names="ab", units=("K", "m s-1"), **coordinates):
-    fields = {
-        name: (("run", *dims), start[:, :, channel], {"units": units[channel]})
-        for channel, name in enumerate(names)
-    }
-    return xr.Dataset(fields, coordinates)
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)

@@ -7,9 +7,9 @@ It models neither time, nor the rounding of tensor cores and of approximate func
 within one warp. It sees PTX and not machine code, which `export/kernels/hazards.py` checks.
 """
 
-from tests.emulator import arithmetic, matrices, transfers  # noqa: F401 (they add instructions)
-from tests.emulator.machine import Launch, run
-from tests.emulator.memory import Fault
-from tests.emulator.program import load, ptx_of
+from tests.support.emulator import arithmetic, matrices, transfers  # noqa: F401 (add instructions)
+from tests.support.emulator.machine import Launch, run
+from tests.support.emulator.memory import Fault
+from tests.support.emulator.program import load, ptx_of
 
 __all__ = ["Fault", "Launch", "load", "ptx_of", "run"]

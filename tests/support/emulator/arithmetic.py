@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tests.emulator.machine import TYPES, Busy, instruction
-from tests.emulator.memory import Fault
+from tests.support.emulator.machine import TYPES, Busy, instruction
+from tests.support.emulator.memory import Fault
 
 INTEGER = "([bus](?:16|32|64))"
 ANY = "([bus](?:16|32|64)|f32|f64|pred)"

@@ -3,7 +3,7 @@
 import struct
 from itertools import zip_longest
 
-from tests import emulator
+from tests.support import emulator
 
 FORMATS = {"i32": "i", "fp32": "f"}  # any other argument is a pointer
 

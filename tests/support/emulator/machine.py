@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tests.emulator.memory import ACTORS, Fault, Global, InFlight, Shared
+from tests.support.emulator.memory import ACTORS, Fault, Global, InFlight, Shared
 
 MOST_THREADS = 8192  # at once
 TYPES = {

@@ -6,9 +6,9 @@ row g. Products are taken in float64, so that their order does not matter.
 
 import numpy as np
 
-from tests.emulator.machine import Busy, instruction
-from tests.emulator.memory import ACTORS, Fault
-from tests.emulator.transfers import fill, shared_access, store_shared
+from tests.support.emulator.machine import Busy, instruction
+from tests.support.emulator.memory import ACTORS, Fault
+from tests.support.emulator.transfers import fill, shared_access, store_shared
 
 HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float64)  # by their bits
 GROUP = 128  # the threads of a warp group

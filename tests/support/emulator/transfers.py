@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tests.emulator.machine import TYPES, instruction
-from tests.emulator.memory import ACTORS, CELL, Fault
+from tests.support.emulator.machine import TYPES, instruction
+from tests.support.emulator.memory import ACTORS, CELL, Fault
 
 VECTOR = r"(?:\.v[24])?\.([busf](?:16|32|64))"
 

@@ -5,7 +5,8 @@ import subprocess
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from pathlib import Path
 
-from tests import emulator
+from tests.support import emulator
+from tests.support.paths import ROOT
 
 BIND = ctypes.CFUNCTYPE(c_int, c_void_p, c_size_t, c_char_p, POINTER(c_uint), POINTER(c_void_p))
 RUN = ctypes.CFUNCTYPE(c_void_p, c_int)
@@ -22,6 +23,7 @@ def build(folder):
         "-ffp-contract=off",
         "-shared",
         "-fPIC",
+        f"-I{ROOT}/csrc",
         "-Wl,-soname,libcuda.so.1",
     ]
     source = Path(__file__).with_name("driver.cpp")

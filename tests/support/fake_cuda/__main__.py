@@ -1,6 +1,6 @@
 """Run one of our commands on an emulated GPU. For example:
 
-python -m tests.fake_cuda sm_90 runtime.rollout --engine dit.kernels --frames 3
+python -m tests.support.fake_cuda sm_90 runtime.rollout --engine dit.kernels --frames 3
 """
 
 import argparse
@@ -8,9 +8,9 @@ import runpy
 import sys
 import tempfile
 
-from tests import fake_cuda
+from tests.support import fake_cuda
 
-parser = argparse.ArgumentParser(prog="python -m tests.fake_cuda", description=__doc__)
+parser = argparse.ArgumentParser(prog="python -m tests.support.fake_cuda", description=__doc__)
 parser.add_argument("--cuda", type=float, default=12.0, help="the driver's version")
 parser.add_argument("arch", help="the GPU, such as sm_90")
 parser.add_argument("command", nargs=argparse.REMAINDER)

@@ -36,7 +36,7 @@ void __syncthreads() { swapcontext(fiber, &scheduler); }
 #define __device__
 #define __shared__ static
 #define __launch_bounds__(threads)
-#include "../../csrc/window_kernels.cu"
+#include "device/window_kernels.cu"
 
 using Work = std::function<void()>;
 // Copies a launch's arguments, and returns a number for it.

@@ -3,16 +3,22 @@
 import subprocess
 import sys
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
 from scipy import integrate, optimize, signal
 
-from training import anisotropic_diffusion, cahn_hilliard, euler, gray_scott, turbulent_layer
+from tests.support.paths import SHARED_DATA
 from training.simulate import SIMULATORS, one_by_one, simulate, stream
+from training.simulators import (
+    anisotropic_diffusion,
+    cahn_hilliard,
+    euler,
+    gray_scott,
+    turbulent_layer,
+)
 
-APEBENCH = Path(__file__).parents[2] / "shared/data/apebench_aniso_diff.npy"
+APEBENCH = SHARED_DATA / "apebench_aniso_diff.npy"
 
 
 def test_cahn_hilliard_grows_a_small_wave_at_the_linear_rate():

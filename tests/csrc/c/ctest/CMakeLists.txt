@@ -9,7 +9,8 @@ add_library(support STATIC engines.c support.c)
 target_link_libraries(support PUBLIC diffusion_rollout ${system_libraries})
 
 if(with_cuda)
-  add_library(fake_cuda SHARED ../fake_cuda/driver.cpp)
+  add_library(fake_cuda SHARED ${PROJECT_SOURCE_DIR}/tests/support/fake_cuda/driver.cpp)
+  target_include_directories(fake_cuda PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
   target_include_directories(fake_cuda SYSTEM PRIVATE ${DRO_CUDA_INCLUDE})
   set_target_properties(fake_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1
     LIBRARY_OUTPUT_DIRECTORY fake_cuda CXX_VISIBILITY_PRESET default

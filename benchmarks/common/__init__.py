@@ -1,0 +1,1 @@
+"""What several benchmarks use: clocks, memory gauges, the machine's description, model shapes."""

@@ -1,0 +1,1 @@
+"""`python -m benchmarks.files`: the speed and memory of reading and writing."""

@@ -1,0 +1,1 @@
+"""`python -m benchmarks.rollout`: the speed of our engines beside their rivals, and its report."""

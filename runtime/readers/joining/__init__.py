@@ -1,0 +1,1 @@
+"""Joins files, or the groups of a file, into one data set."""
