@@ -13,16 +13,17 @@ from torch import Tensor
 from runtime import files
 from runtime.engine.spec import Spec, known_fields
 from runtime.errors import EngineError
+from training.compact import Model, build_model
 from training.fingerprints import Fingerprints
-from training.model import Config, DiT
+from training.model import Config
 
 KEY = "diffusion_rollout_checkpoint"
-FORMAT = 3  # a reader of format 2 would drop the fingerprints, and the spec's hindcast limits
+FORMAT = 4  # a reader of format 3 does not know compact models
 
 
 @dataclass
 class Checkpoint:
-    model: DiT
+    model: Model
     spec: Spec
     recipe: dict[str, Any] = field(default_factory=dict)
     fingerprints: Fingerprints | None = None  # of the frames that it has learnt from
@@ -51,7 +52,7 @@ class Checkpoint:
             raise ValueError(
                 f"it has format {stored['format']}, and this release reads 1 to {FORMAT}"
             )
-        model = DiT(Config(**known_fields(Config, stored["config"])))
+        model = build_model(Config(**known_fields(Config, stored["config"])))
         model.load_state_dict(weights)
         if not all(weight.isfinite().all() for weight in weights.values()):
             raise ValueError("some of its weights are not finite")

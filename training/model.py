@@ -33,6 +33,15 @@ class Config:
     mlp_ratio: int = 4
     mask: Mask = "full"
     periodic: tuple[bool, bool] = (False, False)
+    # A token holds all the frames of its place, and one step makes a sample: `training.compact`.
+    # The fields below are that model's alone.
+    compact: bool = False
+    attention_every: int = 3  # every third block has attention; 0 for none
+    attention_window: int = 8  # tokens along each axis
+    tail_width: int = 64
+    noise: int = 4  # random values for each patch
+    conserved: tuple[int, ...] = ()  # the channels whose totals do not change
+    inputs: int = 0  # further channels of the context, which are not predicted
 
     def __post_init__(self) -> None:
         sizes = (*self.grid, self.channels, self.context, self.future, self.patch, self.width)
@@ -42,23 +51,41 @@ class Config:
             raise ValueError(f"width {self.width} does not split into {self.heads} even heads")
         if self.mask not in ("full", "causal"):
             raise ValueError(f"the mask is 'full' or 'causal', not {self.mask!r}")
+        if self.compact:
+            self._check_compact()
+
+    def _check_compact(self) -> None:
+        if self.mask != "causal":
+            raise ValueError("a compact model's mask is 'causal'")
+        sizes = (self.attention_window, self.tail_width, self.noise)
+        if min(sizes) < 1 or min(self.attention_every, self.inputs) < 0:
+            raise ValueError(f"a size is out of range in {self}")
+        if self.noise * self.frame_tokens > self.channels * math.prod(self.grid):
+            raise ValueError(f"a frame has too few values for a noise of {self.noise} a patch")
+        if not set(self.conserved) <= set(range(self.channels)):
+            raise ValueError(f"{self.conserved} are not all among the {self.channels} channels")
 
     @property
     def frames(self) -> int:
         return self.context + self.future
 
     @property
-    def patches(self) -> tuple[int, int]:
-        """Patches along x and y. The last ones are padded with zeros where the grid ends."""
-        return -(-self.grid[0] // self.patch), -(-self.grid[1] // self.patch)
+    def patches(self) -> tuple[int, ...]:
+        """Patches along each axis. The last ones are padded where the grid ends."""
+        return tuple(-(-cells // self.patch) for cells in self.grid)
+
+    @property
+    def corners(self) -> tuple[int, ...]:
+        """The patches' corners along each axis, on which a compact model's tokens sit."""
+        return tuple(n + (not wraps) for n, wraps in zip(self.patches, self.periodic, strict=True))
 
     @property
     def frame_tokens(self) -> int:
-        return self.patches[0] * self.patches[1]
+        return math.prod(self.patches)
 
     @property
     def tokens(self) -> int:
-        return self.frames * self.frame_tokens
+        return math.prod(self.corners) if self.compact else self.frames * self.frame_tokens
 
     @property
     def head_size(self) -> int:
@@ -66,7 +93,7 @@ class Config:
 
     @property
     def patch_size(self) -> int:
-        return self.channels * self.patch**2
+        return self.channels * self.patch ** len(self.grid)
 
 
 def rotary_angles(config: Config) -> Tensor:
