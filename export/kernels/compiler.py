@@ -45,7 +45,7 @@ class Kernel:
 
     @property
     def function(self) -> Any:
-        module, name = self.source.split(".")
+        module, name = self.source.rsplit(".", 1)
         return getattr(importlib.import_module(f"{__package__}.{module}"), name)
 
     @property

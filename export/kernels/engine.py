@@ -13,13 +13,19 @@ from export import metadata
 from export.kernels import tiles, weights
 from export.kernels.archs import ARCHS
 from export.kernels.compiler import RegisterRace, compile_kernel
-from export.kernels.program import Json, PackedModel
+from export.kernels.chain import PackedPaper
+from export.kernels.compact import weights as compact_weights
+from export.kernels.compact.program import PackedCompact
+from export.kernels.compact.shape import CompactShape
+from export.kernels.program import Json
 from export.kernels.shape import Shape
 from runtime.backends import default_threads
 from runtime.engine.spec import KEY
 from runtime.errors import EngineError
 from training.checkpoint import Checkpoint
-from training.model import DiT
+from training.compact import CompactDiT, Model
+
+Network = PackedPaper | PackedCompact
 
 # Rows are the second axis of the grid.
 MAX_ROWS = 65535
@@ -55,12 +61,15 @@ def read(engine: bytes | Path) -> tuple[Json, dict[str, torch.Tensor]]:
         raise EngineError("this is not a whole dit.kernels engine; export it again") from error
 
 
-def network_of(model: DiT) -> PackedModel:
+def network_of(model: Model) -> Network:
+    if isinstance(model, CompactDiT):
+        sizes = CompactShape.of(model.config)
+        return PackedCompact(sizes, compact_weights.pack(model, sizes))
     shape = Shape.of(model.config)
-    return PackedModel(shape, weights.pack(model, shape))
+    return PackedPaper(shape, weights.pack(model, shape))
 
 
-def variants_for(network: PackedModel, arch: str) -> dict[int, tiles.Settings]:
+def variants_for(network: Network, arch: str) -> dict[int, tiles.Settings]:
     """The table's settings, made to fit this model, have no race and give any batch its bits."""
     variants, checked = tiles.look_up(network.shape, arch)
     if checked:

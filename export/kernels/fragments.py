@@ -1,4 +1,4 @@
-"""Float32 matrices stored in the order in which tensor cores hold them in registers.
+"""Matrices stored in the order in which tensor cores hold them in registers.
 
 Of each 16 × 8 piece, thread 4g + t of a warp has columns 2t and 2t + 1 of rows g and g + 8. Stored
 side by side, those four are one 16-byte access that needs no exchange through shared memory.
@@ -12,6 +12,21 @@ import triton.language as tl
 def to_fragments(matrix: torch.Tensor) -> torch.Tensor:
     rows, columns = matrix.shape
     return matrix.reshape(rows // 16, 2, 8, columns // 8, 4, 2).permute(0, 3, 2, 4, 1, 5).flatten()
+
+
+def to_right_operand(matrix: torch.Tensor) -> torch.Tensor:
+    """An fp16 (inputs, outputs) matrix. A thread's 16 bytes are its part of a 32 × 8 piece."""
+    rows, columns = matrix.shape
+    pieces = matrix.reshape(rows // 32, 4, 4, 2, columns // 8, 8)
+    return pieces.permute(0, 4, 5, 2, 1, 3).flatten()
+
+
+@triton.jit
+def load_right_operand(start: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Straight into the registers of the warps that multiply, if they share out the columns."""
+    offsets = tl.arange(0, ROWS // 32)[:, None] * (32 * COLUMNS) + tl.arange(0, 32 * COLUMNS)[None, :]
+    pieces = tl.load(start + offsets).reshape(ROWS // 32, COLUMNS // 8, 8, 4, 4, 2)
+    return pieces.permute(0, 4, 3, 5, 1, 2).reshape(ROWS, COLUMNS)
 
 
 @triton.jit

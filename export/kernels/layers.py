@@ -7,15 +7,13 @@ x holds `frames` frames a row, and `places.py` explains `blocks` and `samples`. 
 these three are constants, and `cache` is None.
 """
 
-import math
-
 import triton
 import triton.language as tl
 
+from export.kernels.dense import add_mlp, linear, matrix_rows
 from export.kernels.fragments import load_fragments, store_fragments
 from export.kernels.places import locate, origin, qkv_origins
 from export.kernels.primitives import (
-    INTERPRETED,
     NORM_EPS,
     QUERY_LENGTH,
     rotate,
@@ -24,9 +22,6 @@ from export.kernels.primitives import (
     square_sums,
     wait_for_inputs,
 )
-
-GELU_LINEAR = tl.constexpr(math.sqrt(2 / math.pi))
-GELU_CUBIC = tl.constexpr(math.sqrt(2 / math.pi) * 0.044715)
 
 
 @triton.jit
@@ -67,7 +62,7 @@ def embed(
     for first in tl.range(0, SHAPE.patch_size, SHAPE.patch_slice, num_stages=1):
         pixels, exists = _pixels(source, count, tile, first, SHAPE, TILE)
         patches = tl.load(pixels, exists, 0.0).to(tl.float16)
-        stream = tl.dot(patches, _slice(weight, first, SHAPE.patch_slice, SHAPE.width), stream)
+        stream = tl.dot(patches, matrix_rows(weight, first, SHAPE.patch_slice, SHAPE.width), stream)
     store_fragments(h, stream)
     normed = _modulate(stream, norm, SHAPE)
     _store_qkv(qkv, normed, slot, tokens, inside, rotary, qkv_weight, qkv_bias, SHAPE, STAGES)
@@ -189,7 +184,7 @@ def head(
     normed = _modulate(stream, norm, SHAPE)
     bypass = tl.load(table + 10 * SHAPE.width)
     for first in range(0, SHAPE.patch_size, SHAPE.patch_slice):
-        v = _linear(normed, weight, bias, first, SHAPE.patch_slice)
+        v = linear(normed, weight, bias, first, SHAPE.patch_slice)
         pixels, exists = _pixels(x, frames, tile, first, SHAPE, TILE)
         tl.store(pixels, tl.fma(a + b * bypass, tl.load(pixels, exists, 0.0), b * v), exists)
 
@@ -222,7 +217,7 @@ def _finish_block(
     for first in range(0, SHAPE.heads * SHAPE.head_size, SHAPE.head_size):
         dims = first + tl.arange(0, SHAPE.head_size)
         values = tl.load(attended[:, None] + dims[None, :], inside[:, None], 0.0)
-        change = tl.dot(values, _slice(projection, first, SHAPE.head_size, WIDTH), change)
+        change = tl.dot(values, matrix_rows(projection, first, SHAPE.head_size, WIDTH), change)
     if PARK:
         stream = load_fragments(h_in, TILE, WIDTH)
     stream += _affine(change, attention_gate)
@@ -231,9 +226,7 @@ def _finish_block(
 
     normed = _modulate(stream, norm, SHAPE)
     change = tl.zeros((TILE, WIDTH), tl.float32)
-    for first in tl.range(0, SHAPE.hidden, SLICE, num_stages=STAGES):
-        hidden = _twice_gelu(_linear(normed, up, up_bias, first, SLICE))
-        change = tl.dot(hidden.to(tl.float16), _slice(down, first, SLICE, WIDTH), change)
+    change = add_mlp(change, normed, up, up_bias, down, 0, SHAPE.hidden, SLICE, STAGES)
     if PARK:
         tl.debug_barrier()
         stream = load_fragments(h_out, TILE, WIDTH)
@@ -279,11 +272,11 @@ def _store_qkv(
     cos, sin = split_pairs(load_fragments(rotary + slot * SIZE, TILE, SIZE))
     # Two loops, as Triton 3.6 cannot pipeline one that holds a run-time `if`.
     for first in tl.range(0, 2 * ALL_HEADS, SIZE, num_stages=STAGES):
-        u = _linear(normed, weight, bias, first, SIZE)
+        u = linear(normed, weight, bias, first, SIZE)
         length = tl.where(first < ALL_HEADS, QUERY_LENGTH, 1.0)
         tl.store(targets + first, rotate(u, square_sums(u), cos, sin, length), inside[:, None])
     for first in tl.range(2 * ALL_HEADS, 3 * ALL_HEADS, SIZE, num_stages=STAGES):
-        v = _linear(normed, weight, bias, first, SIZE)
+        v = linear(normed, weight, bias, first, SIZE)
         tl.store(targets + first, v.to(tl.float16), inside[:, None])
 
 
@@ -351,34 +344,3 @@ def _load_affine(table: tl.tensor, INDEX: tl.constexpr, SHAPE: tl.constexpr) -> 
 def _affine(tile: tl.tensor, coefficients: tl.tensor) -> tl.tensor:
     factor, offset = coefficients.reshape(tile.shape[1], 2).split()
     return tl.fma(tile, factor[None, :], offset[None, :])
-
-
-@triton.jit
-def _twice_gelu(u: tl.tensor) -> tl.tensor:
-    """The half is folded into the next weights."""
-    inner = u * tl.fma(u * u, GELU_CUBIC, GELU_LINEAR)
-    if INTERPRETED:
-        tanh = 2 / (1 + tl.exp(-2 * inner)) - 1
-    else:
-        # One instruction, whose error of 2^-11 is that of the rounding to fp16 that follows.
-        tanh = tl.inline_asm_elementwise(
-            "tanh.approx.f32 $0, $1;", "=f,f", [inner], tl.float32, is_pure=True, pack=1
-        )
-    return tl.fma(u, tanh, u)
-
-
-@triton.jit
-def _linear(
-    inputs: tl.tensor, weight: tl.tensor, bias: tl.tensor, first: tl.tensor, OUTPUTS: tl.constexpr
-) -> tl.tensor:
-    """OUTPUTS outputs of a layer, from `first` on."""
-    product = tl.dot(inputs, _slice(weight, first, OUTPUTS, inputs.shape[1]).T)
-    return product + tl.load(bias + first + tl.arange(0, OUTPUTS))[None, :]
-
-
-@triton.jit
-def _slice(
-    matrix: tl.tensor, first: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-) -> tl.tensor:
-    offsets = tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    return tl.load(matrix + first * COLUMNS + offsets)

@@ -34,6 +34,13 @@ def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
 
 
 @triton.jit
+def release_next(OVERLAP: tl.constexpr) -> None:
+    """Let the launch behind start already, so that it can load its weights while it waits."""
+    if OVERLAP and not INTERPRETED:
+        gdc_launch_dependents()
+
+
+@triton.jit
 def fold(tile: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
     """Add the right half of a tile to its left half, until COLUMNS columns remain."""
     for _ in tl.static_range(_halvings(tile.shape[1], COLUMNS)):

@@ -35,13 +35,11 @@ class Runner:
         self.scalars = {"steps": len(levels) - 1, "rows": rows, "samples": samples}
         self.scalars |= {"frames": frames, "null": 0}
         self.contexts = len(context) if target.get("causal") else rows
-        fits = (
-            variant
-            for variant in reversed(target["variants"])
-            if variant["min_rows"] <= rows and variant.get("min_frames", 1) <= frames
-        )
-        variant = next(fits)
-        self.phases = {"setup": target["setup"]} | {p: variant[p] for p in ("prepare", "step")}
+        self.phases = {
+            "setup": target["setup"],
+            "prepare": _variant(target, self.contexts, context.shape[1])["prepare"],
+            "step": _variant(target, rows, frames)["step"],
+        }
         self.first = True  # whether the next step is a window's first, and takes the context along
         self.x = x.float().contiguous().clone()
         self.memory = {f"tensor:{name}": value.to(x.device) for name, value in tensors.items()}
@@ -60,6 +58,8 @@ class Runner:
         scalars["blocks"], height = width, self.scalars["rows"]
         if launch in self.phases["setup"]:
             height = self.scalars["steps"] + 1
+        elif launch in self.phases["prepare"]:
+            height = self.contexts
         elif "context_blocks" in launch:
             width = width * self.scalars["samples"] + self.first * launch["context_blocks"]
             height = self.contexts
@@ -84,3 +84,11 @@ class Runner:
         """The launches of one kind of kernel, in a window of one DDIM step."""
         names = [name for name, entry in self.kernels.items() if entry["source"].endswith(kind)]
         return [each for phase in phases for each in self.phases[phase] if each["kernel"] in names]
+
+
+def _variant(target: Json, rows: int, frames: int) -> Json:
+    return next(
+        variant
+        for variant in reversed(target["variants"])
+        if variant["min_rows"] <= rows and variant.get("min_frames", 1) <= frames
+    )

@@ -13,6 +13,7 @@ MAX_HEAD_SIZE = 128
 # The largest tile of tokens, and the largest slice of the MLP.
 MAX_TILE = 128
 PATCH_SLICE = 32
+REMEDY = "export dit.onnx or dit.plan for this model"
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -50,11 +51,10 @@ class Shape:
 
     @classmethod
     def of(cls, config: Config) -> Self:
-        remedy = "export dit.onnx or dit.plan for this model"
         if config.width > MAX_WIDTH or config.head_size > MAX_HEAD_SIZE:
             raise EngineError(
                 f"dit.kernels takes widths up to {MAX_WIDTH} and head sizes up to {MAX_HEAD_SIZE}, "
-                f"not {config.width} and {config.head_size}; {remedy}"
+                f"not {config.width} and {config.head_size}; {REMEDY}"
             )
         width = padded(config.width)
         context_tokens = config.context * config.frame_tokens
@@ -85,5 +85,5 @@ class Shape:
         )
         # Only the offset from one row to the next has 64 bits.
         if shape.slots * max(width, 3 * shape.heads * shape.head_size, shape.patch_size) >= 2**31:
-            raise EngineError(f"{config.tokens} tokens are too many for dit.kernels; {remedy}")
+            raise EngineError(f"{config.tokens} tokens are too many for dit.kernels; {REMEDY}")
         return shape

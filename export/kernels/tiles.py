@@ -34,6 +34,8 @@ class Tiles:
     stages: int = 3  # of the pipeline that loads each loop's operands
     park: bool = False  # free registers by keeping q in shared memory, or the stream in its buffer
     registers: int | None = None  # a cap that lets more blocks share a multiprocessor
+    ahead: bool = False  # load the weights before the inputs are ready: compact/trunk.py
+    early: bool = False  # let the next launch start as soon as this one has
 
 
 # Tiles for each of "embed", "attention", "block" and "head".

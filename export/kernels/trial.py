@@ -14,7 +14,7 @@ from export.kernels.archs import ARCHS, archs_for
 from export.kernels.compiler import Compiled, Kernel, compile_kernel
 from export.kernels.driver import Driver
 from export.kernels.engine import network_of
-from export.kernels.program import Json, PackedModel
+from export.kernels.program import Json
 from export.kernels.runner import Launcher, Runner
 from export.kernels.tiles import Settings
 from export.parity import random_model
@@ -54,7 +54,7 @@ class Trial:
             )
             self.context, self.x = frames[:2, : config.context], frames[:, config.context :]
             self.expected = self.model(self.context, self.x, torch.tensor([[LEVEL]]))
-        self.network: PackedModel = network_of(self.model)
+        self.network = network_of(self.model)
         self.compiled: dict[str, Compiled] = {}
 
     def compile(self, kernel: Kernel, arch: str) -> Compiled:

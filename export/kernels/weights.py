@@ -21,39 +21,51 @@ def pack(model: DiT, shape: Shape) -> dict[str, Tensor]:
     table = _table_layer(model, shape)
     tensors = {
         "frequencies": model.frequencies,
-        "level_in": _pad(model.level_in.weight, width, LEVEL_FEATURES),
-        "level_in_bias": _pad(model.level_in.bias, width),
-        "level_out": _pad(model.level_out.weight, width, width),
-        "level_out_bias": _pad(model.level_out.bias, width),
-        "modulation": _pad(table[:, :-1], shape.table, width),
+        "level_in": pad(model.level_in.weight, width, LEVEL_FEATURES),
+        "level_in_bias": pad(model.level_in.bias, width),
+        "level_out": pad(model.level_out.weight, width, width),
+        "level_out_bias": pad(model.level_out.bias, width),
+        "modulation": pad(table[:, :-1], shape.table, width),
         "modulation_bias": table[:, -1],
-        "rotary": _by_slot(_interleave(model.cos, model.sin, dim=1), shape.head_size, shape),
-        "embed": _pad(model.embed.weight.T, patch_size, width).half(),
+        "rotary": _by_slot(interleave(model.cos, model.sin, dim=1), shape.head_size, shape),
+        "embed": pad(model.embed.weight.T, patch_size, width).half(),
         "embed_bias": _by_slot(frame_bias, width, shape),
-        "head": _pad(model.head.weight, patch_size, width).half(),
-        "head_bias": _pad(model.head.bias, patch_size),
+        "head": pad(model.head.weight, patch_size, width).half(),
+        "head_bias": pad(model.head.bias, patch_size),
     }
     for index, block in enumerate(_blocks(model)):
-        tensors |= {f"{index}.{name}": value for name, value in _pack_block(block, shape).items()}
+        layers = pack_attention(block.qkv, block.projection, shape.heads, shape.head_size, width)
+        layers |= pack_mlp(block.up, block.down, shape.hidden, width)
+        tensors |= {f"{index}.{name}": value for name, value in layers.items()}
+    return finish(tensors)
+
+
+def finish(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     for name, value in tensors.items():
         if not value.isfinite().all():
             raise EngineError(f"the weights {name} do not fit fp16; export dit.onnx instead")
     return {name: value.cpu().contiguous().clone() for name, value in tensors.items()}
 
 
-def _pack_block(block: Block, shape: Shape) -> dict[str, Tensor]:
-    heads, size, width = shape.heads, shape.head_size, shape.width
-    q_k, v = _with_bias(block.qkv).unflatten(0, (3 * heads, -1)).split(2 * heads)
-    q_k = _interleave(*q_k.chunk(2, dim=1), dim=1)
-    qkv = _pad(torch.cat([q_k, v]), 3 * heads, size, v.shape[-1]).flatten(0, 1)
-    projection = block.projection.weight.T.unflatten(0, (heads, -1))
+def pack_attention(
+    qkv: nn.Linear, projection: nn.Linear, heads: int, size: int, width: int
+) -> dict[str, Tensor]:
+    q_k, v = _with_bias(qkv).unflatten(0, (3 * heads, -1)).split(2 * heads)
+    q_k = interleave(*q_k.chunk(2, dim=1), dim=1)
+    rows = pad(torch.cat([q_k, v]), 3 * heads, size).flatten(0, 1)
+    by_head = projection.weight.T.unflatten(0, (heads, -1))
     return {
-        "qkv": _pad(qkv[:, :-1], len(qkv), width).half(),
-        "qkv_bias": qkv[:, -1],
-        "projection": _pad(projection, heads, size, width).flatten(0, 1).half(),
-        "up": _pad(block.up.weight, shape.hidden, width).half(),
-        "up_bias": _pad(block.up.bias, shape.hidden),
-        "down": _pad(block.down.weight.T / 2, shape.hidden, width).half(),
+        "qkv": pad(rows[:, :-1], len(rows), width).half(),
+        "qkv_bias": rows[:, -1],
+        "projection": pad(by_head, heads, size, width).flatten(0, 1).half(),
+    }
+
+
+def pack_mlp(up: nn.Linear, down: nn.Linear, hidden: int, width: int) -> dict[str, Tensor]:
+    return {
+        "up": pad(up.weight, hidden, width).half(),
+        "up_bias": pad(up.bias, hidden),
+        "down": pad(down.weight.T / 2, hidden, width).half(),
     }
 
 
@@ -64,7 +76,7 @@ def _table_layer(model: DiT, shape: Shape) -> Tensor:
     """
 
     def affine(factor: Tensor, offset: Tensor) -> Tensor:
-        return _pad(_interleave(factor, offset, dim=0), 2 * shape.width, factor.shape[1])
+        return pad(interleave(factor, offset, dim=0), 2 * shape.width, factor.shape[1])
 
     def norm(shift: Tensor, scale: Tensor) -> Tensor:
         return affine(torch.cat([scale[:, :-1], 1 + scale[:, -1:]], dim=1), shift)
@@ -75,7 +87,7 @@ def _table_layer(model: DiT, shape: Shape) -> Tensor:
         for (shift, scale, gate), layer in zip(halves, (block.projection, block.down), strict=True):
             parts += [norm(shift, scale), affine(gate, gate * layer.bias[:, None])]
     parts += [norm(*_with_bias(model.modulation).chunk(2)), _with_bias(model.bypass)]
-    return _pad(torch.cat(parts), shape.table, shape.true_width + 1)
+    return pad(torch.cat(parts), shape.table, shape.true_width + 1)
 
 
 def _blocks(model: DiT) -> list[Block]:
@@ -83,8 +95,8 @@ def _blocks(model: DiT) -> list[Block]:
 
 
 def _by_slot(by_token: Tensor, columns: int, shape: Shape) -> Tensor:
-    context = _pad(by_token[: shape.context_tokens], shape.context_slots, columns)
-    future = _pad(by_token[shape.context_tokens :], shape.slots - shape.context_slots, columns)
+    context = pad(by_token[: shape.context_tokens], shape.context_slots, columns)
+    future = pad(by_token[shape.context_tokens :], shape.slots - shape.context_slots, columns)
     return to_fragments(torch.cat([context, future]))
 
 
@@ -92,10 +104,12 @@ def _with_bias(layer: nn.Linear) -> Tensor:
     return torch.cat([layer.weight, layer.bias[:, None]], dim=1)
 
 
-def _interleave(*parts: Tensor, dim: int) -> Tensor:
+def interleave(*parts: Tensor, dim: int) -> Tensor:
     return torch.stack(parts, dim + 1).flatten(dim, dim + 1)
 
 
-def _pad(tensor: Tensor, *sizes: int) -> Tensor:
-    extra = [size - have for size, have in zip(sizes, tensor.shape, strict=True)]
+def pad(tensor: Tensor, *sizes: int) -> Tensor:
+    """The first axes, with zeros."""
+    wanted = (*sizes, *tensor.shape[len(sizes) :])
+    extra = [size - have for size, have in zip(wanted, tensor.shape, strict=True)]
     return F.pad(tensor.float(), [side for count in reversed(extra) for side in (0, count)])
