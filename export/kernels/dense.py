@@ -62,6 +62,18 @@ def matrix_rows(
 
 
 @triton.jit
+def to_half(tile: tl.tensor) -> tl.tensor:
+    """Round a product's operand. Triton would else repeat what made it in every warp."""
+    if INTERPRETED:
+        rounded = tile.to(tl.float16)
+    else:
+        rounded = tl.inline_asm_elementwise(
+            "cvt.rn.f16x2.f32 $0, $2, $1;", "=r,f,f", [tile], tl.float16, is_pure=False, pack=2
+        )
+    return rounded
+
+
+@triton.jit
 def bias_rows(bias: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     """What a product's sums start from."""
     return tl.load(bias + tl.arange(0, COLUMNS))[None, :].broadcast_to(ROWS, COLUMNS)

@@ -23,7 +23,7 @@ from runtime.backends import default_threads
 from runtime.engine.spec import KEY
 from runtime.errors import EngineError
 from training.checkpoint import Checkpoint
-from training.compact import CompactDiT, Model
+from training.compact import CompactDiT, Model, window_shift
 
 Network = PackedPaper | PackedCompact
 
@@ -64,7 +64,8 @@ def read(engine: bytes | Path) -> tuple[Json, dict[str, torch.Tensor]]:
 def network_of(model: Model) -> Network:
     if isinstance(model, CompactDiT):
         sizes = CompactShape.of(model.config)
-        return PackedCompact(sizes, compact_weights.pack(model, sizes))
+        shifts = tuple(window_shift(model.config, index) for index in range(model.config.depth))
+        return PackedCompact(sizes, compact_weights.pack(model, sizes), shifts)
     shape = Shape.of(model.config)
     return PackedPaper(shape, weights.pack(model, shape))
 

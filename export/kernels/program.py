@@ -17,7 +17,7 @@ Json = dict[str, Any]
 Args = tuple[str | int, ...]
 Sizes = TypeVar("Sizes", Shape, CompactShape)
 
-_POINTERS = {torch.float16: "*fp16", torch.float32: "*fp32", torch.int32: "*i32"}
+_POINTERS = {torch.float16: "*fp16", torch.float32: "*fp32"}
 _INTEGERS = dict.fromkeys(("step", "steps", "frames", "blocks", "samples"), "i32")
 _FIXED_TYPES = {**_INTEGERS, "a": "fp32", "b": "fp32"}
 

@@ -15,6 +15,7 @@ _MODULES = {"window_attention": "windows", "perturb": "tail", "sample": "tail"}
 
 @dataclass(frozen=True)
 class PackedCompact(PackedModel[CompactShape]):
+    shifts: tuple[int | None, ...]  # of each block's windows, or None if it has no attention
     fp16_buffers = ("buffer:last_h", "buffer:moves")
 
     def buffers(self) -> Json:
@@ -37,8 +38,9 @@ class PackedCompact(PackedModel[CompactShape]):
             """`each` blocks for every tile of `items`. A list has a number for 1 to F frames."""
             tiles, module = settings[kind], _MODULES.get(kind, "trunk")
             size = max(tiles.tokens, shape.window) if module == "windows" else tiles.tokens
-            options = {"SHAPE": shape, "TILE": size, "SLICE": tiles.slice, "PARK": tiles.park}
+            options = {"SHAPE": shape, "TILE": size, "SLICE": tiles.slice}
             options |= {"STAGES": tiles.stages, "AHEAD": tiles.ahead, "EARLY": tiles.early}
+            options["SWEEP"] = min(max(4 * 32 * tiles.warps // shape.width, 1), size)
             kernel = self.kernel(f"compact.{module}.{kind}", args, tiles, OVERLAP=arch == HOPPER)
             kernel.constants.update(
                 {name: options[name] for name in kernel.function.arg_names if name in options}
@@ -55,14 +57,13 @@ class PackedCompact(PackedModel[CompactShape]):
         h, other = "buffer:h_0", "buffer:h_1"
         stem = _tensors("stem_gains stem stem_ahead stem_bias places")
         yield launch("stem", ("context", h, *stem), shape.tokens)
-        depth = sum(name.endswith(".mix") for name in self.tensors)
-        for index in range(depth):
-            if (slots := self.tensors.get(f"{index}.slots")) is not None:
+        for index, shift in enumerate(self.shifts):
+            if shift is not None:
                 layers = _tensors("qkv qkv_bias projection projection_bias", f"{index}.")
-                args = (h, other, f"tensor:{index}.slots", "tensor:rotary", *layers)
-                yield launch("window_attention", args, int(slots.ge(0).nonzero().max()) + 1)
+                slots = shape.windows_x * shape.windows_y * shape.window
+                yield launch("window_attention", (h, other, "tensor:rotary", *layers, shift), slots)
                 h, other = other, h
-            other = other if index < depth - 1 else "buffer:last_h"
+            other = other if index < len(self.shifts) - 1 else "buffer:last_h"
             layers = _tensors("mix up up_ahead up_bias down down_ahead down_bias", f"{index}.")
             yield launch("conv_block", (h, other, *layers), shape.tokens)
             h, other = other, h

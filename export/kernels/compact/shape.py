@@ -49,6 +49,9 @@ class CompactShape:
     heads: int
     head_size: int
     window: int  # slots, padded to a power of two
+    window_side: int
+    windows_x: int  # under the shift that needs the most
+    windows_y: int
     noise: int
     noise_features: int  # the noise of 3 × 3 patches
     # A patch's outputs are (frame, channel, side, side), in `parts` of `columns` each. A plane is
@@ -69,6 +72,10 @@ class CompactShape:
         features = round_up(config.context * given * 4 * side**2, SLICE)
         hidden = round_up(config.mlp_ratio * config.width, SLICE)
         groups = cdiv(config.frame_tokens, GROUP)
+        windows = [
+            cdiv(count + (not wraps) * (config.attention_window // 2), config.attention_window)
+            for count, wraps in zip(config.corners, config.periodic, strict=True)
+        ]
         shape = cls(
             grid_x=config.grid[0],
             grid_y=config.grid[1],
@@ -96,6 +103,9 @@ class CompactShape:
             heads=config.heads,
             head_size=padded(config.head_size),
             window=padded(config.attention_window**2),
+            window_side=config.attention_window,
+            windows_x=windows[0],
+            windows_y=windows[1],
             noise=config.noise,
             noise_features=padded(9 * config.noise),
             columns=columns,

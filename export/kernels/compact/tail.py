@@ -9,8 +9,8 @@ import triton.language as tl
 
 from export.kernels.compact import shape
 from export.kernels.compact.lattice import cell_along, patch_at, position, to_lines
-from export.kernels.dense import matrix_rows
-from export.kernels.fragments import load_fragments, store_fragments
+from export.kernels.dense import bias_rows, matrix_rows
+from export.kernels.fragments import load_fragments
 from export.kernels.primitives import fold, release_next, wait_for_inputs
 
 GROUP = tl.constexpr(shape.GROUP)
@@ -25,7 +25,7 @@ def _chunk(plane_sums: int, planes: int) -> int:
 def perturb(
     x: tl.tensor,
     cache: tl.tensor,
-    moves: tl.tensor,  # (row, patch, column) in fragment order: the gate times the mixed noise
+    moves: tl.tensor,  # (row, patch, column): the gate times the mixed noise
     sums: tl.tensor,  # (row, part, plane, group), of the sample before its gains
     noise_weight: tl.tensor,
     weight: tl.tensor,
@@ -59,7 +59,7 @@ def perturb(
         central = load_fragments(cache + part * SHAPE.patch_slots * COLUMNS, TILE, COLUMNS)
     move = (gate * tl.dot(noise.to(tl.float16).T, noise_weights)).to(tl.float16)
     if part == 0:
-        store_fragments(moves + row * (SHAPE.patch_slots * COLUMNS) + place, move)
+        tl.store(_moves(moves, row, place, SHAPE, TILE), move)
     if SHAPE.conserves:
         _, exists = _cells(tile, part, SHAPE, TILE)
         values = tl.where(exists, to_lines(tl.dot(move, weights, central), SHAPE.side), 0.0)
@@ -78,8 +78,8 @@ def sample(
     moves: tl.tensor,
     sums: tl.tensor,
     weight: tl.tensor,
-    gains: tl.tensor,  # for each plane
-    shares: tl.tensor,  # for each plane: 1 / cells if it is conserved, and else 0
+    gains: tl.tensor,  # for each output
+    shares: tl.tensor,  # for each output: 1 / cells if its field is conserved, and else 0
     b: tl.tensor,
     frames: tl.tensor,
     samples: tl.tensor,
@@ -97,21 +97,22 @@ def sample(
     cache += (row // samples * (SHAPE.parts + 1) + part) * (SHAPE.patch_slots * COLUMNS) + place
     cells, exists = _cells(tile, part, SHAPE, TILE)
     planes = (part * LINES + tl.arange(0, LINES)[:, None]) // SHAPE.side
-    factors = tl.load(gains + planes) * -b
+    factors = bias_rows(gains + part * COLUMNS, TILE, COLUMNS) * -b
     if SHAPE.conserves:
-        share = tl.load(shares + planes)
+        share = bias_rows(shares + part * COLUMNS, TILE, COLUMNS)
     weights = matrix_rows(weight, part * COLUMNS, COLUMNS, COLUMNS).T
     wait_for_inputs(OVERLAP)
 
-    move = load_fragments(moves + row * (SHAPE.patch_slots * COLUMNS) + place, TILE, COLUMNS)
+    move = tl.load(_moves(moves, row, place, SHAPE, TILE))
     central = load_fragments(cache, TILE, COLUMNS)
     if SHAPE.conserves:
         sums += row * (SHAPE.parts * SHAPE.part_planes * SHAPE.groups)
         means = _totals(sums, part, SHAPE) * share
-    values = to_lines(tl.dot(move, weights, central), SHAPE.side)
+    values = tl.dot(move, weights, central)
     if SHAPE.conserves:
         values -= means
-    tl.store(x + cells, values * factors, exists & (planes < frames * SHAPE.channels))
+    values = to_lines(values * factors, SHAPE.side)
+    tl.store(x + cells, values, exists & (planes < frames * SHAPE.channels))
 
 
 @triton.jit
@@ -120,6 +121,14 @@ def _locate(SHAPE: tl.constexpr, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
     TILES: tl.constexpr = (SHAPE.patches + TILE - 1) // TILE
     tile, part = tl.program_id(0) % TILES, tl.program_id(0) // TILES
     return tl.program_id(1).to(tl.int64), tile, part, tile * (TILE * SHAPE.columns)
+
+
+@triton.jit
+def _moves(
+    moves: tl.tensor, row: tl.tensor, place: tl.tensor, SHAPE: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    offsets = tl.arange(0, TILE)[:, None] * SHAPE.columns + tl.arange(0, SHAPE.columns)[None, :]
+    return moves + (row * (SHAPE.patch_slots * SHAPE.columns) + place) + offsets
 
 
 @triton.jit
@@ -141,13 +150,13 @@ def _cells(
 
 @triton.jit
 def _totals(sums: tl.tensor, part: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    """For each line of a part, the sum over its whole plane, in an order that no tile changes."""
+    """For each column of a part, the sum over its whole plane, in an order that no tile changes."""
     PLANES: tl.constexpr = SHAPE.part_planes
-    LINES: tl.constexpr = SHAPE.columns // SHAPE.side
+    COLUMNS: tl.constexpr = SHAPE.columns
     CHUNK: tl.constexpr = _chunk(SHAPE.plane_sums, PLANES)
-    planes = part * LINES // SHAPE.side + tl.arange(0, PLANES)[:, None]
+    planes = part * COLUMNS // (SHAPE.side * SHAPE.side) + tl.arange(0, PLANES)[:, None]
     totals = tl.zeros((PLANES, CHUNK), tl.float32)
     for first in range(0, SHAPE.plane_sums, CHUNK):
         terms = first + tl.arange(0, CHUNK)[None, :]
         totals += tl.load(sums + planes * SHAPE.plane_sums + terms, terms < SHAPE.plane_sums, 0.0)
-    return fold(totals, 1).broadcast_to(PLANES, LINES // PLANES).reshape(LINES, 1)
+    return fold(totals, 1).broadcast_to(PLANES, COLUMNS // PLANES).reshape(1, COLUMNS)

@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 
 from export.kernels.compact.lattice import cell_along, patch_at, position, to_lines, token_at
-from export.kernels.dense import add_mlp, bias_rows, matrix_rows, twice_gelu
+from export.kernels.compact.stream import load_stream, store_stream, stream_places
+from export.kernels.dense import add_mlp, bias_rows, matrix_rows, to_half, twice_gelu
 from export.kernels.fragments import load_right_operand, store_fragments
 from export.kernels.primitives import release_next, wait_for_inputs
 
@@ -40,9 +41,13 @@ def stem(
     release_next(OVERLAP and EARLY)
     trajectory = tl.program_id(1).to(tl.int64)
     context += trajectory * (SHAPE.context * SHAPE.given * SHAPE.grid_x * SHAPE.grid_y)
-    tokens = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
-    columns = tl.arange(0, WIDTH)[None, :]
+    rows, columns = stream_places(TILE, WIDTH)
+    tokens = tl.program_id(0) * TILE + rows
     stream = bias_rows(bias, TILE, WIDTH)
+    if SHAPE.has_ends:
+        x, y = position(tokens, SHAPE.tokens, SHAPE.corners_y)
+        stream += load_stream(places + (x * WIDTH + columns))
+        stream += load_stream(places + ((SHAPE.corners_x + y) * WIDTH + columns))
     if AHEAD:
         first_weights = load_right_operand(weight_ahead, FIRST, WIDTH)
     wait_for_inputs(OVERLAP)
@@ -52,12 +57,8 @@ def stem(
     for first in tl.range(FIRST, SHAPE.features, SLICE, num_stages=1):
         weights = matrix_rows(weight, first, SLICE, WIDTH)
         stream = tl.dot(_features(context, gains, first, SLICE, SHAPE, TILE), weights, stream)
-    if SHAPE.has_ends:
-        x, y = position(tokens, SHAPE.tokens, SHAPE.corners_y)
-        along_x = tl.load(places + x * WIDTH + columns)
-        stream += along_x + tl.load(places + (SHAPE.corners_x + y) * WIDTH + columns)
     h += trajectory * (SHAPE.tokens * WIDTH)
-    tl.store(h + tokens * WIDTH + columns, stream, tokens < SHAPE.tokens)
+    store_stream(h + (tokens * WIDTH + columns), stream, tokens < SHAPE.tokens)
 
 
 @triton.jit
@@ -73,8 +74,8 @@ def conv_block(
     down_bias: tl.tensor,
     SHAPE: tl.constexpr,
     TILE: tl.constexpr,
+    SWEEP: tl.constexpr,  # the tokens that the threads cover with four values each
     SLICE: tl.constexpr,
-    PARK: tl.constexpr,  # whether the stream is read again after the MLP, to free its registers
     STAGES: tl.constexpr,
     AHEAD: tl.constexpr,
     EARLY: tl.constexpr,
@@ -85,36 +86,38 @@ def conv_block(
     FIRST: tl.constexpr = SHAPE.hidden_ahead if AHEAD else 0
     release_next(OVERLAP and EARLY)
     origin = tl.program_id(1).to(tl.int64) * (SHAPE.tokens * WIDTH)
-    tokens = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
-    columns = tl.arange(0, WIDTH)[None, :]
+    # The taps are loaded for one sweep, so each thread gets those of its own columns.
+    sweep = tl.arange(0, SWEEP * WIDTH)[None, :]
+    columns = sweep % WIDTH
+    tokens = tl.program_id(0) * TILE + tl.arange(0, TILE // SWEEP)[:, None] * SWEEP + sweep // WIDTH
     x, y = position(tokens, SHAPE.tokens, SHAPE.corners_y)
-    h_in += origin + columns
+    h_in += origin
     taps = ()
     for tap in tl.static_range(9):
         taps += (tl.load(mix + tap * WIDTH + columns),)  # type: ignore[assignment]
     if AHEAD:
         first_up = load_right_operand(up_ahead, WIDTH, FIRST)
         first_down = load_right_operand(down_ahead, FIRST, WIDTH)
-        hidden, change = bias_rows(up_bias, TILE, FIRST), bias_rows(down_bias, TILE, WIDTH)
+        hidden, shift = bias_rows(up_bias, TILE, FIRST), bias_rows(down_bias, TILE, WIDTH)
     wait_for_inputs(OVERLAP)
 
-    own = h_in + (x * SHAPE.corners_y + y) * WIDTH
-    stream = tl.load(own)
-    mixed = stream * taps[4]  # type: ignore[misc]
+    mixed = tl.zeros((TILE // SWEEP, SWEEP * WIDTH), tl.float32)
     for tap in tl.static_range(9):
-        if tap != 4:
-            neighbour, exists = token_at(x + (tap // 3 - 1), y + (tap % 3 - 1), SHAPE)
-            mixed = tl.fma(tl.load(h_in + neighbour * WIDTH, exists, 0.0), taps[tap], mixed)
-    inputs = mixed.to(tl.float16)
+        neighbour, exists = token_at(x + (tap // 3 - 1), y + (tap % 3 - 1), SHAPE)
+        mixed = tl.fma(tl.load(h_in + (neighbour * WIDTH + columns), exists, 0.0), taps[tap], mixed)
+    rows, columns = stream_places(TILE, WIDTH)
+    tokens = tl.program_id(0) * TILE + rows
+    own = tl.minimum(tokens, SHAPE.tokens - 1) * WIDTH + columns
+    if AHEAD:
+        stream = load_stream(h_in + own)
+    inputs = to_half(mixed).reshape(TILE, WIDTH)
     if AHEAD:
         hidden = twice_gelu(tl.dot(inputs, first_up, hidden))
-        change = tl.dot(hidden.to(tl.float16), first_down, change)
+        stream = tl.dot(hidden.to(tl.float16), first_down, stream + shift)
     else:
-        change = bias_rows(down_bias, TILE, WIDTH)
-    change = add_mlp(change, inputs, up, up_bias, down, FIRST, SHAPE.hidden, SLICE, STAGES)
-    if PARK:
-        stream = tl.load(own, cache_modifier=".cg")
-    tl.store(h_out + origin + tokens * WIDTH + columns, stream + change, tokens < SHAPE.tokens)
+        stream = load_stream(h_in + own) + bias_rows(down_bias, TILE, WIDTH)
+    stream = add_mlp(stream, inputs, up, up_bias, down, FIRST, SHAPE.hidden, SLICE, STAGES)
+    store_stream(h_out + origin + own, stream, tokens < SHAPE.tokens)
 
 
 @triton.jit
@@ -194,8 +197,10 @@ def _features(
     changes = field < (SHAPE.context - 1) * SHAPE.given
     cells = context + (field * PLANE + x * SHAPE.grid_y + y)
     later = tl.load(cells + tl.where(changes, SHAPE.given * PLANE, 0), exists, 0.0)
-    values = (later - tl.load(cells, exists & changes, 0.0)) * tl.load(gains + field)
-    return to_lines(values.to(tl.float16), SIDE)
+    # A gain for each feature, since a smaller load would make the threads exchange their values.
+    gain = tl.load(gains + lines * SIDE + along % SIDE)
+    values = (later - tl.load(cells, exists & changes, 0.0)) * gain
+    return to_lines(to_half(values), SIDE)
 
 
 @triton.jit

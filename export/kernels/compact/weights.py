@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from export.kernels.compact.shape import CompactShape
+from export.kernels.compact.stream import to_stream_order
 from export.kernels.fragments import to_fragments, to_right_operand
-from export.kernels.shape import MAX_TILE, round_up
+from export.kernels.shape import MAX_TILE
 from export.kernels.weights import finish, interleave, pack_attention, pack_mlp, pad
-from training.compact import CompactBlock, CompactDiT, window_tokens
+from training.compact import CompactBlock, CompactDiT
 
 
 @torch.no_grad()
@@ -23,7 +24,7 @@ def pack(model: CompactDiT, shape: CompactShape) -> dict[str, Tensor]:
     for index, block in enumerate(blocks):
         layers = _pack_block(block, shape)
         if block.shift is not None:
-            layers |= _pack_attention(model, block, block.shift, shape)
+            layers |= _pack_attention(block, shape)
         tensors |= {f"{index}.{name}": value for name, value in layers.items()}
     if any(block.shift is not None for block in blocks):
         rotary = pad(interleave(model.cos, model.sin, dim=1), shape.window, shape.head_size)
@@ -36,37 +37,34 @@ def _pack_stem(model: CompactDiT, shape: CompactShape) -> dict[str, Tensor]:
     # From (width, field, x, y, corner x, corner y) to (field, corner x, corner y, x, y, width).
     weight = model.embed.weight.unflatten(1, (fields, shape.patch, -1)).permute(1, 4, 5, 2, 3, 0)
     weight = pad(weight, fields, 2, 2, side, side, shape.width).flatten(0, 4)
-    weight = pad(weight, shape.features, shape.width).half()
+    weight = to_stream_order(pad(weight, shape.features, shape.width)).half()
     gains = F.pad(model.difference_gain.repeat(shape.context - 1), (0, shape.given), value=1)
     places = torch.cat([model.places(0), model.places(1)])
     return {
-        "stem_gains": pad(gains, shape.features // (4 * side**2)),
+        "stem_gains": pad(gains.repeat_interleave(4 * side**2), shape.features),
         "stem": weight,
         "stem_ahead": to_right_operand(weight[: shape.features_ahead]),
-        "stem_bias": pad(model.embed.bias, shape.width),
+        "stem_bias": to_stream_order(pad(model.embed.bias, shape.width)),
         "places": pad(places, len(places), shape.width),
     }
 
 
 def _pack_block(block: CompactBlock, shape: CompactShape) -> dict[str, Tensor]:
     mlp = pack_mlp(block.up, block.down, shape.hidden, shape.width)
+    mlp["down"] = to_stream_order(mlp["down"])
     return mlp | {
         "mix": pad(block.mix.weight.flatten(1).T, 9, shape.width),
         "up_ahead": to_right_operand(mlp["up"][: shape.hidden_ahead].T),
         "down_ahead": to_right_operand(mlp["down"][: shape.hidden_ahead]),
-        "down_bias": pad(block.down.bias, shape.width),
+        "down_bias": to_stream_order(pad(block.down.bias, shape.width)),
     }
 
 
-def _pack_attention(
-    model: CompactDiT, block: CompactBlock, shift: int, shape: CompactShape
-) -> dict[str, Tensor]:
-    windows = window_tokens(model.config, shift)
-    slots = F.pad(windows, (0, shape.window - windows.shape[1]), value=-1).flatten()
-    slots = F.pad(slots, (0, round_up(len(slots), MAX_TILE) - len(slots)), value=-1)
-    return pack_attention(block.qkv, block.projection, shape.heads, shape.head_size, shape.width) | {
-        "slots": slots.int(),
-        "projection_bias": pad(block.projection.bias, shape.width),
+def _pack_attention(block: CompactBlock, shape: CompactShape) -> dict[str, Tensor]:
+    layers = pack_attention(block.qkv, block.projection, shape.heads, shape.head_size, shape.width)
+    return layers | {
+        "projection": to_stream_order(layers["projection"]),
+        "projection_bias": to_stream_order(pad(block.projection.bias, shape.width)),
     }
 
 
@@ -88,13 +86,13 @@ def _pack_forecast(model: CompactDiT, shape: CompactShape) -> dict[str, Tensor]:
 
 
 def _pack_tail(model: CompactDiT, shape: CompactShape) -> dict[str, Tensor]:
-    columns, planes = shape.columns, shape.parts * shape.part_planes
+    columns, outputs = shape.columns, shape.parts * shape.columns
     shares = model.conserved.repeat(shape.future) / math.prod(model.config.grid)
     return {
         "noise": pad(model.tail_noise.weight.flatten(1).T, shape.noise_features, columns).half(),
-        "tail": pad(_by_part(model.tail_out.weight, shape), shape.parts * columns, columns).half(),
-        "gains": pad(model.output_gain.flatten(), planes),
-        "shares": pad(shares, planes),
+        "tail": pad(_by_part(model.tail_out.weight, shape), outputs, columns).half(),
+        "gains": pad(model.output_gain.flatten().repeat_interleave(shape.side**2), outputs),
+        "shares": pad(shares.repeat_interleave(shape.side**2), outputs),
     }
 
 

@@ -6,7 +6,8 @@ As in `attention.py`, the softmax needs no running maximum.
 import triton
 import triton.language as tl
 
-from export.kernels.dense import bias_rows, matrix_rows
+from export.kernels.compact.stream import load_stream, store_stream, stream_places
+from export.kernels.dense import bias_rows, matrix_rows, to_half
 from export.kernels.fragments import load_fragments
 from export.kernels.primitives import (
     QUERY_LENGTH,
@@ -23,12 +24,12 @@ from export.kernels.primitives import (
 def window_attention(
     h_in: tl.tensor,
     h_out: tl.tensor,
-    slots: tl.tensor,  # the token in each slot of each window, or -1
     rotary: tl.tensor,
     qkv: tl.tensor,
     qkv_bias: tl.tensor,
     projection: tl.tensor,
     projection_bias: tl.tensor,
+    shift: tl.tensor,
     SHAPE: tl.constexpr,
     TILE: tl.constexpr,  # the slots of one or more whole windows
     STAGES: tl.constexpr,
@@ -37,32 +38,64 @@ def window_attention(
     OVERLAP: tl.constexpr,
 ) -> None:
     WIDTH: tl.constexpr = SHAPE.width
+    HEADS: tl.constexpr = SHAPE.heads
     release_next(OVERLAP and EARLY)
     slot = tl.arange(0, TILE)
-    tokens = tl.load(slots + tl.program_id(0) * TILE + slot)
-    filled = tokens >= 0
-    visible = filled[None, :]
+    visible = _token_in(slot[None, :], shift, SHAPE, TILE)[1]
     if TILE > SHAPE.window:
         visible &= slot[:, None] // SHAPE.window == slot[None, :] // SHAPE.window
     origin = tl.program_id(1).to(tl.int64) * (SHAPE.tokens * WIDTH)
-    offsets = tokens[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+    tokens, _ = _token_in(slot[:, None], shift, SHAPE, TILE)
+    offsets = tokens * WIDTH + tl.arange(0, WIDTH)[None, :]
+    rows, columns = stream_places(TILE, WIDTH)
+    tokens, filled = _token_in(rows, shift, SHAPE, TILE)
+    own = tokens * WIDTH + columns
     cos, sin = split_pairs(load_fragments(rotary, TILE, SHAPE.head_size))
-    heads = ()
-    for head in tl.static_range(SHAPE.heads if AHEAD else 0):
-        heads += (_head_weights(qkv, projection, head, SHAPE),)  # type: ignore[assignment]
-    change = bias_rows(projection_bias, TILE, WIDTH)
+    if AHEAD:
+        heads = ()
+        for head in tl.static_range(HEADS):
+            heads += (_head_weights(qkv, projection, head, SHAPE),)  # type: ignore[assignment]
+    bias = bias_rows(projection_bias, TILE, WIDTH)
     wait_for_inputs(OVERLAP)
 
-    inputs = tl.load(h_in + origin + offsets, filled[:, None], 0.0).to(tl.float16)
+    inputs = to_half(tl.load(h_in + origin + offsets))
+    stream = load_stream(h_in + origin + own) + bias
     if AHEAD:
-        for head in tl.static_range(SHAPE.heads):
-            change = _add_head(change, inputs, heads[head], qkv_bias, head, cos, sin, visible, SHAPE)
+        for head in tl.static_range(HEADS):
+            stream = _add_head(stream, inputs, heads[head], qkv_bias, head, cos, sin, visible, SHAPE)
     else:
-        for head in tl.range(0, SHAPE.heads, num_stages=STAGES):
+        for head in tl.range(0, HEADS, num_stages=STAGES):
             weights = _head_weights(qkv, projection, head, SHAPE)
-            change = _add_head(change, inputs, weights, qkv_bias, head, cos, sin, visible, SHAPE)
-    stream = tl.load(h_in + origin + offsets, filled[:, None], 0.0, cache_modifier=".cg")
-    tl.store(h_out + origin + offsets, stream + change, filled[:, None])
+            stream = _add_head(stream, inputs, weights, qkv_bias, head, cos, sin, visible, SHAPE)
+    store_stream(h_out + origin + own, stream, filled)
+
+
+@triton.jit
+def _token_in(
+    slot: tl.tensor, shift: tl.tensor, SHAPE: tl.constexpr, TILE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The token in a slot of this block, and whether there is one. If not it is the first."""
+    SIDE: tl.constexpr = SHAPE.window_side
+    window = tl.program_id(0) * (TILE // SHAPE.window) + slot // SHAPE.window
+    slot %= SHAPE.window
+    x = window // SHAPE.windows_y * SIDE + slot // SIDE
+    y = window % SHAPE.windows_y * SIDE + slot % SIDE
+    x, filled_x = _unshift(x, shift, SHAPE.corners_x, SHAPE.wraps_x)
+    y, filled_y = _unshift(y, shift, SHAPE.corners_y, SHAPE.wraps_y)
+    filled = filled_x & filled_y & (slot < SIDE * SIDE)
+    return tl.where(filled, x * SHAPE.corners_y + y, 0), filled
+
+
+@triton.jit
+def _unshift(
+    place: tl.tensor, shift: tl.tensor, SIZE: tl.constexpr, WRAPS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Along one axis, the inverse of `training.lattice.to_windows`."""
+    if WRAPS:
+        index, filled = (place + (SIZE - shift % SIZE)) % SIZE, place < SIZE
+    else:
+        index, filled = place - shift, (place >= shift) & (place - shift < SIZE)
+    return index, filled
 
 
 @triton.jit
@@ -80,9 +113,9 @@ def _head_weights(
 
 @triton.jit
 def _add_head(
-    change: tl.tensor,
+    stream: tl.tensor,
     inputs: tl.tensor,
-    weights: tuple[tl.tensor, ...],
+    weights: tl.tuple,
     bias: tl.tensor,
     head: tl.tensor,
     cos: tl.tensor,
@@ -101,4 +134,4 @@ def _add_head(
     q = rotate(q, square_sums(q), cos, sin, QUERY_LENGTH)
     p = tl.where(visible, tl.exp2(tl.dot(q, k.T)), 0.0)
     attended = tl.dot(p.to(tl.float16), v) * (1 / row_sums(p))
-    return tl.dot(attended.to(tl.float16), weights[3], change)
+    return tl.dot(attended.to(tl.float16), weights[3], stream)
