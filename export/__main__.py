@@ -1,4 +1,4 @@
-"""Build an engine from a checkpoint or a bundled model."""
+"""Build an engine, the file that makes forecasts, from a checkpoint or a bundled model."""
 
 import argparse
 from pathlib import Path
@@ -9,20 +9,24 @@ from runtime import bundled, cli, files
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m export", description=__doc__)
     add = parser.add_argument
-    add("model", help=f"a checkpoint, or one of: {', '.join(bundled.names())}")
+    add(
+        "model", help=f"a .safetensors checkpoint, or a bundled model: {', '.join(bundled.names())}"
+    )
     add(
         "--output",
         type=Path,
         required=True,
         metavar="FILE",
-        help="dit.kernels, dit.plan or dit.onnx",
+        help="its suffix chooses the kind: .kernels (our own GPU kernels), .plan (TensorRT), "
+        ".onnx (CPU or GPU), or .safetensors for a checkpoint",
     )
     add(
         "--arch",
         metavar="sm_XX",
-        help="the one GPU to build for; default: all that the kind allows",
+        help="build for this GPU architecture alone, such as sm_90 for an H100; "
+        "default: as many as the kind of engine can hold",
     )
-    add("--fp16", action="store_true", help="round the weights to fp16, which halves dit.onnx")
+    add("--fp16", action="store_true", help="store fp16 weights, which halves a .onnx file")
     add("--overwrite", action="store_true", help="replace the output if it exists")
     args = parser.parse_args()
 

@@ -1,8 +1,11 @@
-"""Find a checkpoint's S and τ, and fit which frames to trust, on data that it has not learnt."""
+"""Choose a model's sampling settings (DDIM steps and the threshold τ), and fit which forecast
+frames to trust. Give it trajectories that the model was not trained on.
+"""
 
 import argparse
 import dataclasses
 import functools
+import shlex
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -15,13 +18,13 @@ from runtime.scores.scoring import Task, add_data_arguments
 with cli.needs_extra("export"):
     from export import engines
     from export.calibration import trust, unseen
-    from export.calibration.search import LEAST_LOOK, Search
+    from export.calibration.search import LEAST_LOOK, LEGEND, Search
     from training.checkpoint import Checkpoint
     from training.data import channel_statistics
 
 NOTHING_UNSEEN = (
-    "Trust can only be fitted on data that the model has not learnt from, and here is none. Its "
-    "engines will trust no frame until you calibrate it on other trajectories."
+    "The model was trained on all of this data, so the data cannot show which forecasts to trust. "
+    "The model will trust no frame until you calibrate it on other trajectories."
 )
 
 
@@ -34,7 +37,7 @@ def choose_rule(
     chosen, better = Search(engine, task, seed, say).run(ddim_steps)
     scores, sampling = (better or chosen).scores, chosen.sampling
     if scores["diverged"].all():
-        raise DivergedError("every forecast turned non-finite; check the input's units and range")
+        raise DivergedError("every forecast became NaN or infinite; check the input's units")
 
     # An infinite τ is stored as one that passes all the uncertainty seen here.
     passes_all = 1.001 * float(np.nanmax(chosen.scores["uncertainty"])) + trust.LEAST_UNCERTAINTY
@@ -82,7 +85,8 @@ def calibrate(checkpoint: Checkpoint, args: argparse.Namespace) -> Calibration:
     kept = spec.calibration(ddim_steps)
     if args.keep_rule and not kept:
         raise InputError(
-            f"{args.model} has no rule for {ddim_steps} DDIM steps; leave out --keep-rule"
+            f"{args.model} has never been calibrated for {ddim_steps} DDIM steps, so there are no "
+            "settings to keep; leave out --keep-rule"
         )
     kept = kept if args.keep_rule else None
     tolerance = args.tolerance or (kept and kept.tolerance) or trust.DEFAULT_TOLERANCE
@@ -99,6 +103,8 @@ def calibrate(checkpoint: Checkpoint, args: argparse.Namespace) -> Calibration:
         bare = dataclasses.replace(checkpoint.spec, calibrations=())
         engines.write(dataclasses.replace(checkpoint, spec=bare), path)
         engine = Engine(path, args.device)
+        if not kept:
+            say(LEGEND)
         rule = kept or choose_rule(engine, choosing, args.ddim_steps, args.seed, say)
         if new:
             return fit_trust(engine, new, rule, tolerance, args.seed, say)
@@ -109,40 +115,43 @@ def calibrate(checkpoint: Checkpoint, args: argparse.Namespace) -> Calibration:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m export.calibrate", description=__doc__)
     add = parser.add_argument
-    add("model", type=Path, help="a checkpoint, in which the result is stored")
+    add("model", type=Path, help="a .safetensors checkpoint; the calibration is written into it")
     add_data_arguments(parser)
     add(
         "--trajectories",
         type=cli.positive,
         default=24,
         metavar="N",
-        help="use the first N that the model has not learnt from; default: 24",
+        help="use the first N trajectories that the model was not trained on; default: %(default)s",
     )
     add(
         "--tolerance",
         type=float,
-        help=f"the relative L2 error to trust, in every field; default: {trust.DEFAULT_TOLERANCE}",
+        help="the largest relative L2 error that any field of a trusted frame should have; "
+        f"default: {trust.DEFAULT_TOLERANCE}",
     )
     add(
         "--ddim-steps",
         type=cli.positive,
         metavar="S",
-        help="calibrate this S; default: choose one, and make it the model's default",
+        help="calibrate for S denoising steps; default: choose S, and make it the model's default",
     )
     add(
         "--keep-rule",
         action="store_true",
-        help="keep the stored S, τ and tolerance; fit trust alone",
+        help="keep the stored DDIM steps, τ and tolerance, and only fit which frames to trust",
     )
-    add("--seed", type=cli.natural, default=0, metavar="N")
-    add("--device", default="cpu", help="cpu, or cuda:N to run dit.kernels")
+    add("--seed", type=cli.natural, default=0, metavar="N", help="of the noise; default: 0")
+    add("--device", default="cpu", help="cpu, or cuda:N for GPU number N; default: cpu")
     args = parser.parse_args()
 
     if args.tolerance is not None and not 0 < args.tolerance < np.inf:
         raise InputError(f"--tolerance must be positive, not {args.tolerance}")
     if args.model.suffix.lower() != ".safetensors":
         raise InputError(
-            f"this needs a checkpoint: python -m export {args.model} --output model.safetensors"
+            f"calibration needs a checkpoint, and {args.model} is not a .safetensors file. To get "
+            "one from a bundled model or a .onnx engine: "
+            f"diffusion-rollout export {shlex.quote(str(args.model))} --output model.safetensors"
         )
     with files.claimed(args.model, [".safetensors"], overwrite=True) as draft:
         checkpoint = Checkpoint.load(args.model)
@@ -154,9 +163,12 @@ def main() -> None:
             spec, calibrations=(*others, found), ddim_steps=default
         )
         checkpoint.save(draft)
-    print(f"stored {found.rule} for {found.ddim_steps} DDIM steps in {args.model}")
+    print(f"stored the calibration in {args.model}: {found.ddim_steps} DDIM steps, {found.rule}")
     if default != found.ddim_steps:
-        print(f"Its default stays S = {default}; pass --ddim-steps {found.ddim_steps} to use this.")
+        print(
+            f"The model still takes {default} DDIM steps by default. To use this calibration, "
+            f"pass --ddim-steps {found.ddim_steps} when you forecast."
+        )
 
 
 if __name__ == "__main__":

@@ -21,6 +21,12 @@ LEAST_SAVING = 0.1
 # A setting that can only matter by being more accurate is given up at a look where it trails the
 # best by this many standard errors. One that leads by two in the end is lost once in twenty.
 LOOKS, LEAST_LOOK, TRAILING = 3, 8, 0.5
+LEGEND = """Trying sampling settings, to find the cheapest that is as accurate as the best.
+  S      the number of denoising (DDIM) steps
+  τ      the uncertainty up to which predicted frames are accepted
+  step   the number of frames accepted from each prediction
+  work   the frames that the network processes for one trajectory
+  error  the relative L2 error, averaged over the fields"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,8 +125,8 @@ class Search:
                 )
         sound = [s for s in DDIM_STEPS if keeps_uncertainty(found[s], found[DDIM_STEPS[-1]])]
         for steps, windows in found.items():
-            text = "uncertainty-error correlation {:.3f}, uncertainty {:.2g} of the error"
-            verdict = "" if steps in sound else ": left out"
+            text = "uncertainty: correlation with the error {:.3f}, ratio to the error {:.2g}"
+            verdict = "" if steps in sound else " (left out: it no longer reflects the error)"
             self.say(f"S = {steps:<3}{text.format(*spread_facts(windows))}{verdict}")
         return sound or [DDIM_STEPS[-1]]
 
@@ -161,14 +167,14 @@ class Search:
 
 def describe(trial: Trial, trajectories: int) -> str:
     sampling, (diverged, error) = trial.sampling, summary.rank(trial.scores, ERROR)
-    rule = f"s = {sampling['step']}" if "step" in sampling else f"τ = {sampling['tau']:.3g}"
-    rule += ", short" if sampling["short_windows"] else ""
+    rule = f"fixed step {sampling['step']}" if "step" in sampling else f"τ = {sampling['tau']:.3g}"
+    rule += ", short windows" if sampling["short_windows"] else ""
     text = (
-        f"S = {sampling['ddim_steps']:<3}{rule:20}"
+        f"S = {sampling['ddim_steps']:<3}{rule:28}"
         f"mean step {summary.mean_step(trial.scores).value or 0:.2f}   work {trial.work:<7.0f}"
     )
     if len(trial.errors) < trajectories:  # its mean error could not be compared with the others
-        text += f"behind on the first {len(trial.errors)}"
+        text += f"stopped: less accurate on the first {len(trial.errors)} trajectories"
     elif diverged < trajectories:
         text += f"error {error:.4g}"
-    return text + (f"   {diverged} diverged" if diverged else "")
+    return text + (f"   {diverged} forecasts became NaN or infinite" if diverged else "")

@@ -62,7 +62,10 @@ class Fitter:
     def fit(self, task: Task, rule: Calibration) -> Calibration:
         """`rule` with a hindcast's limits and an error estimate, or as it is if nothing is safe."""
         if self.engine.spec.context < 2:
-            self.say("A hindcast needs a context of two frames or more, so no frame is trusted.")
+            self.say(
+                "No frame will be trusted. The input is checked by forecasting its last frame from "
+                "those before, which needs a model trained with --context 2 or more."
+            )
             return rule
         hindcast = Hindcast.fit(self.engine, task, rule.ddim_steps, self.sampling["seed"])
         tolerance, asked = rule.tolerance, self.roll_out(task, hindcast)
@@ -84,7 +87,10 @@ class Fitter:
             for name, wrong in self.wrong_inputs(task):
                 others.append(self.roll_out(wrong, hindcast, stop, LEAST_PASSING))
                 if np.isfinite(others[-1].gathered).any():
-                    self.say(f"Hindcasts let this data pass {name}, so trust must hold there too.")
+                    self.say(
+                        f"The model cannot tell this data from the same data {name}, so it will "
+                        "trust frames only as far ahead as is safe for both."
+                    )
             others += self.other_rates(task, hindcast, stop)
             gain, power = fit_error([*groups, *(o.frames(size_power) for o in others)], tolerance)
         gain *= 1 + 1 / len(task.rows)  # since a few trajectories may all be easy ones
@@ -189,11 +195,14 @@ class Fitter:
     def report(self, trusted: np.ndarray, errors: np.ndarray, count: int, tolerance: float) -> None:
         shares = [share.value for share in summary.of_trust(trusted, errors, tolerance).values()]
         self.say(f"The tolerance is a relative L2 error of {tolerance:g} in every field.")
+        tested = f"On {count} {'trajectory' if count == 1 else 'trajectories'} new to the model"
         if shares[1] is None:
-            self.say(f"In the unseen trajectories ({count}), no frame can be trusted.")
+            self.say(
+                f"{tested}, no frame can be trusted. Train the model further, or raise --tolerance."
+            )
         else:
             self.say(
-                f"In the unseen trajectories ({count}), {shares[0]:.0%} of the frames are trusted. "
+                f"{tested}, {shares[0]:.0%} of the frames are trusted. "
                 f"Of the trusted frames, {shares[1]:.0%} are within the tolerance."
             )
 

@@ -13,8 +13,8 @@ from training.checkpoint import Checkpoint
 from training.data import hold_out, pieces
 
 NO_RECORD = (
-    "An earlier release trained this model, and kept no record of its frames. This is not its "
-    "whole training set, but a part of that may go unnoticed: give only data that is new to it."
+    "An earlier release trained this model and kept no record of its training frames, so they may "
+    "not be recognised here. Make sure that the model was not trained on any of this data."
 )
 
 
@@ -32,7 +32,7 @@ def find(
             learnt += 1
             parts.append((row, _longest_gap(known)))
     if learnt:
-        say(f"The model has learnt from {learnt} of these trajectories, so they cannot test it.")
+        say(f"The model was trained on {learnt} of these trajectories, so they cannot test it.")
     if whole:
         return dataclasses.replace(task, places=tuple(whole))
     longest = max(len(gap) for _, gap in parts)
@@ -41,7 +41,8 @@ def find(
         return None
     frames = min(task.frames, *(len(gap) - task.given for _, gap in parts))
     say(
-        f"It has not learnt from a stretch of {task.given + frames} frames in {len(parts)} of them."
+        f"In {len(parts)} of them, {task.given + frames} frames in a row were not used in "
+        "training. Those frames are used to fit which forecasts to trust."
     )
     return Task(task.data, task.given, frames, tuple((row, gap.start) for row, gap in parts))
 

@@ -56,7 +56,7 @@ def test_both_extremes_are_tried_and_a_dear_setting_that_trails_is_given_up(tmp_
     search = Search(still.engine(tmp_path, lambda *_: 0.01), TASK, 0, lines.append)
     search.run(1)
     assert "τ = inf" in lines[0]
-    assert "behind on the first 8" in next(line for line in lines if "τ = 0 " in line)
+    assert "less accurate on the first 8" in next(line for line in lines if "τ = 0 " in line)
     assert all(len(trial.errors) == 16 for trial in search.trials)
 
 
@@ -140,7 +140,8 @@ def test_the_command_stores_the_s_that_it_chose_and_not_one_that_it_was_given(sm
     np.save(data, random_context(small.spec, 2).repeat(3, axis=1)[:, :5])
     dataclasses.replace(small, spec=dataclasses.replace(small.spec, ddim_steps=7)).save(model)
     assert (
-        "stays S = 7" in succeed("export.calibrate", model, "--input", data, "--ddim-steps=4").out
+        "still takes 7 DDIM steps"
+        in succeed("export.calibrate", model, "--input", data, "--ddim-steps=4").out
     )
     assert [entry.ddim_steps for entry in Checkpoint.load(model).spec.calibrations] == [3, 4]
     succeed("export.calibrate", model, "--input", data)

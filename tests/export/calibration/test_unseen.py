@@ -80,7 +80,7 @@ def test_calibrated_on_its_training_data_an_engine_trusts_nothing():
     np.save("other.npy", OTHER[:, :8])
     succeed(*TRAIN, "--data=data.npy", "--output=model.safetensors", "--validation=0")
     calibrate = "export.calibrate", "model.safetensors", "--tolerance=100"
-    assert "has no rule" in refusal(*calibrate, "--input=other.npy", "--keep-rule")
+    assert "never been calibrated" in refusal(*calibrate, "--input=other.npy", "--keep-rule")
     assert "trust no frame" in succeed(*calibrate, "--input=data.npy", "--ddim-steps=1").out
     (first,) = Checkpoint.load(Path("model.safetensors")).spec.calibrations
     succeed(*calibrate, "--input=other.npy", "--ddim-steps=1", "--keep-rule")
