@@ -17,6 +17,22 @@ from runtime.scores.scoring import Scores, Task
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 PERSISTENCE = "persistence_"
+# What the printed report says beside a figure.
+MEANINGS = {
+    "rel_l2": "relative L2 error, with all fields pooled",
+    "vrmse": "RMS error over each true field's standard deviation",
+    "t_above_0_9": "share of the rollout until correlation falls under 0.9",
+    "spectrum_distance": "mean error of the spectrum, in powers of ten",
+    "persistence_rel_l2": "persistence repeats the last given frame",
+    "field_l2": "relative L2 error, with each field counted alike",
+    "mean_step": "frames accepted from each window",
+    "mean_uncertainty": "how far the samples differ, in normalised units",
+    "uncertainty_error_correlation": "1 if uncertainty tracks the error exactly",
+    "trusted_fraction": "share of the frames that are trusted",
+    "trusted_within_tolerance": "share of the trusted frames that are within the tolerance",
+    "well_within_tolerance_trusted": "share of frames under half the tolerance that are trusted",
+    "tolerance": "the relative L2 error that a trusted frame should stay under",
+}
 
 
 def measure(engine: Engine, task: Task, rows: Sequence[int], sampling: dict[str, Any]) -> Scores:
@@ -57,13 +73,13 @@ def report(engine: Engine, scores: Scores, ddim_steps: int | None) -> dict[str, 
         "mean_uncertainty": estimates.mean(scores["uncertainty"].mean(axis=1)),
         "uncertainty_error_correlation": summary.uncertainty_error_correlation(scores),
     }
-    trust = summary.of_trust(scores["trusted"], scores["error_by_frame"], tolerance or 0)
+    trust = summary.trust_shares(scores["trusted"], scores["error_by_frame"], tolerance or 0)
     return (
         found
         | summary.flattened(behaviour | trust)
         | {
             "tolerance": tolerance,
-            "withheld": summary.of_withheld(scores["withheld"]),
+            "withheld": summary.count_withheld(scores["withheld"]),
             "fields": [
                 {"name": name} | report_field(scores, index, tolerance or 0)
                 for index, name in enumerate(engine.spec.channels)
@@ -74,7 +90,7 @@ def report(engine: Engine, scores: Scores, ddim_steps: int | None) -> dict[str, 
 
 def report_field(scores: Scores, index: int, tolerance: float) -> dict[str, Any]:
     errors = scores["error_by_frame_and_field"][..., index]
-    within = summary.of_trust(scores["trusted"], errors, tolerance)["trusted_within_tolerance"]
+    within = summary.trust_shares(scores["trusted"], errors, tolerance)["trusted_within_tolerance"]
     error = estimates.mean(scores["l2_by_field"][:, index])
     return summary.flattened({"field_l2": error, "trusted_within_tolerance": within})
 
@@ -88,7 +104,7 @@ def figure(found: dict[str, Any], name: str) -> str:
 def print_report(found: dict[str, Any]) -> None:
     for name, value in found.items():
         if not isinstance(value, list | dict) and not name.endswith("_standard_error"):
-            print(f"{name:31}{figure(found, name)}")
+            print(f"{name:31}{figure(found, name):22} {MEANINGS.get(name, '')}".rstrip())
     for name, count in found["withheld"].items():
         print(f"{'withheld':31}in {count} of the trajectories, {Withheld[name.upper()].text}")
     print(f"\n{'field':31}{'field_l2':24}trusted_within_tolerance")
@@ -117,7 +133,7 @@ def work(args: argparse.Namespace, ranks: Ranks) -> None:
         with cli.needs_extra("plot"):
             from runtime.plots import paper_figures
 
-    scores = scoring.shared(ranks, task, lambda rows: measure(engine, task, rows, sampling))
+    scores = scoring.score_on_ranks(ranks, task, lambda rows: measure(engine, task, rows, sampling))
     found = report(engine, scores, args.ddim_steps)
     if diverged := found["diverged"]:
         first = ", ".join(map(str, diverged[:5])) + (", ..." if len(diverged) > 5 else "")

@@ -50,7 +50,7 @@ class Model:
     """One of our engines."""
 
     def __init__(self, engine: Engine, seed: int) -> None:
-        self.engine, self.spec, self.batch = engine, engine.spec, scoring.usual_batch(engine)
+        self.engine, self.spec, self.batch = engine, engine.spec, scoring.default_batch(engine)
         self.key = {"file": content(engine.path), "backend": engine.backend}
         self.seed = seed
         # Eq. 5's τ at the default S, which the default rule passes over if a fixed step beat it.

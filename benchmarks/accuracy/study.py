@@ -92,7 +92,7 @@ class Study:
             scores = self.runner.scores(entry.method, self.validation, f"validating {entry.name}")
             if scores is None:
                 return []
-            ranks.append(summary.rank(scores))
+            ranks.append(summary.sort_key(scores))
         return [entries[ranks.index(min(ranks))]]
 
     def best_step(self, title: str, model: Model | Operator | None, kind: str) -> list[Entry]:

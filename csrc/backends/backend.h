@@ -45,7 +45,7 @@ class VelocityDenoiser : public Denoiser {
 
   void step(int rows, int frames, int index, float a, float b) final {
     binding_.stream.fill(level_.get(), binding_.levels[index], 1);
-    settle();
+    wait_unless_capturable();
     velocity(rows, frames);
     binding_.stream.update(binding_.x, v_.get(), a, b, size(rows, frames));
   }
@@ -55,7 +55,7 @@ class VelocityDenoiser : public Denoiser {
   virtual void velocity(int rows, int frames) = 0;
 
   // A library that synchronises by itself may also read its inputs outside our stream.
-  void settle() {
+  void wait_unless_capturable() {
     if (!binding_.capturable) binding_.stream.wait();
   }
 

@@ -22,23 +22,24 @@ class CpuDenoiser final : public OnnxDenoiser {
 
   void prepare(int rows) override {
     if (!encode_) return;
-    share(*encode_, rows / binding_.samples, [&](int first) { return encode_ports(first, 1); });
+    parallel_for(*encode_, rows / binding_.samples,
+                 [&](int first) { return encode_tensors(first, 1); });
   }
 
  private:
   // Each row runs on its own number of frames, whatever its neighbours'.
   void velocity(int rows, int frames) override {
-    share(*denoise_, rows, [&](int row) {
+    parallel_for(*denoise_, rows, [&](int row) {
       const int own = binding_.causal ? binding_.horizons[row / binding_.samples] : frames;
-      return denoise_ports(row, 1, own, frames);
+      return denoise_tensors(row, 1, own, frames);
     });
   }
 
-  template <class MakePorts>
-  void share(Ort::Session& session, int calls, MakePorts make_ports) {
+  template <class MakeTensors>
+  void parallel_for(Ort::Session& session, int calls, MakeTensors make_tensors) {
     with_onnxruntime([&] {
-      binding_.stream.share(calls, [&](int call) {
-        auto [names, tensors, inputs] = make_ports(call);
+      binding_.stream.parallel_for(calls, [&](int call) {
+        auto [names, tensors, inputs] = make_tensors(call);
         session.Run(Ort::RunOptions(nullptr), names.data(), tensors.data(), inputs, &names[inputs],
                     &tensors[inputs], names.size() - inputs);
       });

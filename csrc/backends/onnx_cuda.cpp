@@ -37,13 +37,13 @@ class CudaDenoiser final : public OnnxDenoiser {
 
   void prepare(int rows) override {
     if (!encode_) return;
-    settle();
-    with_onnxruntime([&] { run(*encode_, encode_ports(0, rows / binding_.samples)); });
+    wait_unless_capturable();
+    with_onnxruntime([&] { run(*encode_, encode_tensors(0, rows / binding_.samples)); });
   }
 
  private:
   void velocity(int rows, int frames) override {
-    with_onnxruntime([&] { run(*denoise_, denoise_ports(0, rows, frames, frames)); });
+    with_onnxruntime([&] { run(*denoise_, denoise_tensors(0, rows, frames, frames)); });
   }
 
   std::shared_ptr<Ort::Session> open(const OnnxModel& model, Pass pass) const {
@@ -55,7 +55,7 @@ class CudaDenoiser final : public OnnxDenoiser {
   }
 
   // Binding copies an input that a CPU node reads, so it is done anew for every step.
-  static void run(Ort::Session& session, const Ports& ports) {
+  static void run(Ort::Session& session, const CallTensors& ports) {
     Ort::IoBinding io(session);
     for (size_t i = 0; i < ports.names.size(); ++i) {
       i < ports.inputs ? io.BindInput(ports.names[i], ports.tensors[i])

@@ -40,49 +40,49 @@ OnnxDenoiser::OnnxDenoiser(const Binding& binding, const OnnxModel& model, Ort::
         binding.device.allocate<float>(binding.max_rows / binding.samples * tensor.size));
 }
 
-Ports OnnxDenoiser::encode_ports(int first, int count) const {
-  Ports ports;
-  add_context(ports, first, count);
-  ports.inputs = 1;
-  add_cache(ports, first, count);
-  return ports;
+CallTensors OnnxDenoiser::encode_tensors(int first, int count) const {
+  CallTensors call;
+  add_context(call, first, count);
+  call.inputs = 1;
+  add_cache(call, first, count);
+  return call;
 }
 
-Ports OnnxDenoiser::denoise_ports(int first, int count, int frames, int stride) const {
-  Ports ports;
+CallTensors OnnxDenoiser::denoise_tensors(int first, int count, int frames, int stride) const {
+  CallTensors call;
   if (binding_.causal) {
-    add_cache(ports, first / binding_.samples, (count + binding_.samples - 1) / binding_.samples);
+    add_cache(call, first / binding_.samples, (count + binding_.samples - 1) / binding_.samples);
   } else {
-    add_context(ports, first, count);
+    add_context(call, first, count);
   }
   Shape shape = graph_shapes(binding_.spec, count)[1];
   shape[1] = frames;
-  add(ports, "x", binding_.x + size(first, stride), shape);
-  add(ports, "level", level_.get(), {1});
-  ports.inputs = ports.names.size();
-  add(ports, "v", v_.get() + size(first, stride), shape);
-  return ports;
+  add(call, "x", binding_.x + size(first, stride), shape);
+  add(call, "level", level_.get(), {1});
+  call.inputs = call.names.size();
+  add(call, "v", v_.get() + size(first, stride), shape);
+  return call;
 }
 
-void OnnxDenoiser::add(Ports& ports, const char* name, const float* data,
+void OnnxDenoiser::add(CallTensors& call, const char* name, const float* data,
                        const Shape& shape) const {
   const size_t size = std::accumulate(shape.begin(), shape.end(), size_t(1), std::multiplies());
-  ports.names.push_back(name);
-  ports.tensors.push_back(Ort::Value::CreateTensor(memory_, const_cast<float*>(data), size,
-                                                   shape.data(), shape.size()));
+  call.names.push_back(name);
+  call.tensors.push_back(Ort::Value::CreateTensor(memory_, const_cast<float*>(data), size,
+                                                  shape.data(), shape.size()));
 }
 
-void OnnxDenoiser::add_context(Ports& ports, int first, int count) const {
-  add(ports, "context", binding_.context + size(first, binding_.spec.context),
+void OnnxDenoiser::add_context(CallTensors& call, int first, int count) const {
+  add(call, "context", binding_.context + size(first, binding_.spec.context),
       graph_shapes(binding_.spec, count)[0]);
 }
 
-void OnnxDenoiser::add_cache(Ports& ports, int first, int count) const {
+void OnnxDenoiser::add_cache(CallTensors& call, int first, int count) const {
   for (size_t i = 0; i < cache_.size(); ++i) {
     const CacheTensor& tensor = model_.cache[i];
     Shape shape = tensor.shape;
     shape.insert(shape.begin(), count);
-    add(ports, tensor.name.c_str(), cache_[i].get() + first * tensor.size, shape);
+    add(call, tensor.name.c_str(), cache_[i].get() + first * tensor.size, shape);
   }
 }
 

@@ -34,7 +34,7 @@ class OnnxModel {
 };
 
 // The tensors of one call, over memory that is not theirs. The inputs come first.
-struct Ports {
+struct CallTensors {
   std::vector<const char*> names;
   std::vector<Ort::Value> tensors;
   size_t inputs = 0;
@@ -45,15 +45,15 @@ class OnnxDenoiser : public VelocityDenoiser {
   OnnxDenoiser(const Binding& binding, const OnnxModel& model, Ort::MemoryInfo memory);
 
   // For `count` trajectories from `first` on.
-  Ports encode_ports(int first, int count) const;
+  CallTensors encode_tensors(int first, int count) const;
   // For the first `frames` of `count` rows from `first` on, where each row of x has `stride`
   // frames.
-  Ports denoise_ports(int first, int count, int frames, int stride) const;
+  CallTensors denoise_tensors(int first, int count, int frames, int stride) const;
 
  private:
-  void add(Ports& ports, const char* name, const float* data, const Shape& shape) const;
-  void add_context(Ports& ports, int first, int count) const;
-  void add_cache(Ports& ports, int first, int count) const;
+  void add(CallTensors& call, const char* name, const float* data, const Shape& shape) const;
+  void add_context(CallTensors& call, int first, int count) const;
+  void add_cache(CallTensors& call, int first, int count) const;
 
   const OnnxModel& model_;
   const Ort::MemoryInfo memory_;

@@ -121,7 +121,7 @@ std::vector<Cached> read_tensors(const nvinfer1::ICudaEngine& engine, const Spec
            has_tensor(engine, kTensorNames[i], whole[i], DataType::kFLOAT);
   }
   *logged = '\0';
-  if (!same) fail(Fault::engine, "its tensors are not those of its metadata; ", kRebuild);
+  if (!same) fail(Fault::engine, "its inputs and outputs do not match its metadata; ", kRebuild);
   return cache;
 }
 
@@ -135,12 +135,12 @@ class PlanDenoiser final : public GraphDenoiser {
       : GraphDenoiser(binding),
         engine_(engine),
         cache_(cache),
-        step_(binding.causal ? kDenoise : kWhole) {
+        sampling_pass_(binding.causal ? kDenoise : kWhole) {
     const size_t trajectories = binding.max_rows / binding.samples;
     for (const Cached& held : cache)
       cached_.push_back(binding.device.allocate<char>(kAlignment + trajectories * held.bytes));
     // The largest first, so that its scratch memory serves the rest.
-    context_for(step_, binding.max_rows, binding.spec.future);
+    context_for(sampling_pass_, binding.max_rows, binding.spec.future);
   }
 
   void prepare(int rows) override {
@@ -148,7 +148,7 @@ class PlanDenoiser final : public GraphDenoiser {
   }
 
  private:
-  void velocity(int rows, int frames) override { run(step_, rows, frames); }
+  void velocity(int rows, int frames) override { run(sampling_pass_, rows, frames); }
 
   cudaStream_t stream() const { return static_cast<cudaStream_t>(binding_.stream.handle()); }
 
@@ -208,7 +208,7 @@ class PlanDenoiser final : public GraphDenoiser {
 
   nvinfer1::ICudaEngine& engine_;
   const std::vector<Cached>& cache_;
-  const Pass step_;
+  const Pass sampling_pass_;
   std::vector<Buffer<char>> cached_;
   std::vector<Buffer<char>> scratch_;  // the last is the largest
   int64_t scratch_bytes_ = 0;

@@ -145,17 +145,17 @@ Frames frames_of(const dro_array* pointer, Batch& batch) {
   Device& device = *batch.engine->device;
   Entered entered(device);
   if (frames.on_device) {
-    if (!device.holds(array.data))
+    if (!device.can_reach(array.data))
       fail(Fault::input, "the array is marked DRO_DEVICE, and is not on the engine's GPU");
-    batch.copies().follow(array.stream);
-  } else if (device.hides(array.data)) {
+    batch.copies().wait_for_stream(array.stream);
+  } else if (device.is_device_only(array.data)) {
     fail(Fault::input, "the array is in a GPU's memory, and is not marked DRO_DEVICE");
   }
   return frames;
 }
 
 template <class T, class Value>
-void tell(T* to, Value value) {
+void write_if_given(T* to, Value value) {
   if (to) *to = value;
 }
 
@@ -205,9 +205,9 @@ dro_status dro_engine_get_channel(const dro_engine* engine, int32_t index, const
   return guarded([&] {
     const Spec& spec = required(engine, "engine")->core->spec;
     check_range("the channel", index, 0, spec.channels.size() - 1);
-    tell(name, spec.channels[index].c_str());
-    tell(mean, spec.scales[index].mean);
-    tell(deviation, spec.scales[index].std);
+    write_if_given(name, spec.channels[index].c_str());
+    write_if_given(mean, spec.scales[index].mean);
+    write_if_given(deviation, spec.scales[index].std);
   });
 }
 
@@ -217,8 +217,10 @@ dro_status dro_engine_get_calibration(const dro_engine* engine, int32_t ddim_ste
     check_range("ddim_steps", ddim_steps, 0, kMaxDdimSteps);
     const Spec& spec = required(engine, "engine")->core->spec;
     const Calibration* found = spec.calibration(ddim_steps ? ddim_steps : spec.ddim_steps);
-    tell(tau, found ? found->tau : NAN);
-    tell(tolerance, !found ? NAN : found->withheld() == Withheld::none ? found->tolerance : 0);
+    write_if_given(tau, found ? found->tau : NAN);
+    write_if_given(tolerance, !found                                ? NAN
+                              : found->withheld() == Withheld::none ? found->tolerance
+                                                                    : 0);
   });
 }
 
@@ -280,10 +282,10 @@ dro_status dro_rollout_advance(dro_rollout* rollout, int32_t until, const dro_ar
       }
       core.take(skip(output, done * output.strides[0]), taken);
       done += taken;
-      stop = taken < most || (until == DRO_ONE_WINDOW && core.window_is_spent());
+      stop = taken < most || (until == DRO_ONE_WINDOW && core.no_frames_waiting());
     }
   });
-  tell(count, done);
+  write_if_given(count, done);
   return status;
 }
 
@@ -292,8 +294,8 @@ dro_status dro_rollout_get_withheld(const dro_rollout* rollout, int32_t* reason,
   static_assert(DRO_WITHHELD_OLD_RUN == int(Withheld::old_run) && kWithheldReasons == 7);
   return guarded([&] {
     const Withheld found = required(rollout, "rollout")->core.withheld();
-    tell(reason, int32_t(found));
-    tell(text, describe(found));
+    write_if_given(reason, int32_t(found));
+    write_if_given(text, describe(found));
   });
 }
 

@@ -41,7 +41,7 @@ Batch::Batch(std::shared_ptr<const Engine> shared, int capacity, int samples, in
   check_range("batch", capacity, 1, spec.max_rows / samples);
   if (capacity > largest) {
     fail(Fault::memory, "a batch of ", capacity, " does not fit in memory, which has room for ",
-         largest);
+         largest, " trajectories at a time; use a smaller batch or fewer samples");
   }
   Device& device = *engine->device;
   Entered entered(device);
@@ -102,7 +102,7 @@ void Batch::enqueue_window(int count, int frames) {
   stream_->copy(report_.get(), device_report_.get(), count * report_size(window_) * sizeof(float));
 }
 
-int Batch::padded(int count) const { return capture_ ? round_up(count, capacity) : count; }
+int Batch::padded_count(int count) const { return capture_ ? round_up(count, capacity) : count; }
 
 int Batch::frames_for(int horizon) const {
   if (!engine->backend->causal) return spec.future;
@@ -110,7 +110,7 @@ int Batch::frames_for(int horizon) const {
 }
 
 const std::function<void()>& Batch::window_for(int count, int horizon) {
-  count = padded(count);
+  count = padded_count(count);
   const int frames = frames_for(horizon);
   std::function<void()>& window = windows_[{count, frames}];
   if (window) return window;
@@ -125,20 +125,20 @@ const std::function<void()>& Batch::window_for(int count, int horizon) {
 }
 
 void Batch::assign(int slot, const Trajectory& t) {
-  float* history = histories_.get() + (size_t(side_) * capacity + slot) * history_size();
+  float* history = histories_.get() + (size_t(history_written_) * capacity + slot) * history_size();
   const uint32_t start = t.awaits_hindcast() ? t.start | kHindcastStart : t.start;
   const bool has_fit = t.rule.withheld() == Withheld::none;
   // A rollout that an earlier release began goes on with the frames that it would have had.
-  const bool floored = t.withheld != Withheld::old_run;
-  slots_.get()[slot] = {
-      t.context,           history,          t.rule.tau, t.key,  start, t.rule.fixed_step,
-      uint32_t(t.horizon), t.hindcast_order, has_fit,    floored};
+  const bool applies_floor = t.withheld != Withheld::old_run;
+  slots_.get()[slot] = {t.context, history,           t.rule.tau,          t.key,
+                        start,     t.rule.fixed_step, uint32_t(t.horizon), t.hindcast_order,
+                        has_fit,   applies_floor};
   horizons_[slot] = t.horizon;
 }
 
 void Batch::launch(int count) {
   Slot* slots = slots_.get();
-  for (int slot = count; slot < padded(count); ++slot) {
+  for (int slot = count; slot < padded_count(count); ++slot) {
     slots[slot] = slots[slot - 1];
     slots[slot].history += history_size();
   }
@@ -147,29 +147,30 @@ void Batch::launch(int count) {
   window_.frames = frames_for(longest);  // for `read_samples`, since a replay does not set it
   copies_->wait();
   window();
-  side_ ^= 1;
+  history_written_ ^= 1;
 }
 
 const float* Batch::field_report(int slot, int channel) const {
   return uncertainty(slot) + first_field_entry(window_) + channel * field_entries(window_);
 }
 
-void Batch::check_strays(int slot, Trajectory& trajectory) const {
+void Batch::check_context_range(int slot, Trajectory& trajectory) const {
   const float* strays = uncertainty(slot) + spec.future;
   if (*std::max_element(strays, strays + spec.context) == 0) return;
   trajectory.gathered = INFINITY;
   trajectory.withhold(Withheld::out_of_range);
 }
 
-Miss Batch::hindcast_miss(int slot, int channel) const {
-  return spec.scales[channel].constant ? Miss{} : measure_miss(field_report(slot, channel));
+HindcastMeasures Batch::hindcast_measures(int slot, int channel) const {
+  return spec.scales[channel].constant ? HindcastMeasures{}
+                                       : measure_hindcast(field_report(slot, channel));
 }
 
 void Batch::judge_hindcast(int slot, Trajectory& trajectory) const {
-  check_strays(slot, trajectory);
+  check_context_range(slot, trajectory);
   const float* limit = trajectory.rule.calibration->hindcast_limits.data();
   for (int channel = 0; channel < int(spec.channels.size()); ++channel) {
-    for (const float measure : hindcast_miss(slot, channel)) {
+    for (const float measure : hindcast_measures(slot, channel)) {
       if (measure <= *limit++) continue;
       trajectory.gathered = INFINITY;
       trajectory.withhold(Withheld::hindcast);
@@ -192,11 +193,11 @@ double Batch::estimate_error(int slot, int lead, const Trajectory& trajectory) c
   return fit.error_gain * std::pow(uncertainty, fit.error_power);
 }
 
-Outcome Batch::accept(int slot, Trajectory& trajectory, FrameReport* reports) const {
+AcceptedFrames Batch::accept(int slot, Trajectory& trajectory, FrameReport* reports) const {
   const float* spread = uncertainty(slot);
   const float* history = slots_.get()[slot].history;
   const int step = int(spread[report_size(window_) - 1]);
-  check_strays(slot, trajectory);
+  check_context_range(slot, trajectory);
   const float before = trajectory.gathered;
   int finite = 0;
   for (; finite < step && std::isfinite(spread[finite]); ++finite) {
@@ -254,8 +255,8 @@ void Batch::read_samples(int slot, float* to) {
   copies_->wait();
   for (size_t i = 0; i < size; ++i) {
     const size_t channel = i / window_.cells % spec.channels.size();
-    to[i] =
-        predicted(window_, s, to[i], spec.scales[channel], last, uint32_t(i % spec.frame_size()));
+    to[i] = forecast_value(window_, s, to[i], spec.scales[channel], last,
+                           uint32_t(i % spec.frame_size()));
   }
 }
 
@@ -267,7 +268,7 @@ bool Batch::finite(const float* frames, int count) {
                      [](float v) { return std::isfinite(v); });
 }
 
-void Batch::abandon() noexcept {
+void Batch::drain() noexcept {
   for (Stream* stream : {stream_.get(), copies_.get()}) {
     try {
       Entered entered(*engine->device);

@@ -42,7 +42,7 @@ struct Trajectory {
 };
 
 // What one window gave one trajectory. It stays valid until the window after next is launched.
-struct Outcome {
+struct AcceptedFrames {
   const float* frames;  // the accepted ones, in the device's memory, with the context before them
   int step;
   int finite;  // how many of them come before the first that is not finite
@@ -53,7 +53,7 @@ class Batch {
   // Without `capture` a GPU launches each kernel on its own, which suits profilers and debuggers.
   Batch(std::shared_ptr<const Engine> engine, int capacity, int samples, int ddim_steps,
         bool capture = true);
-  ~Batch() { abandon(); }
+  ~Batch() { drain(); }
 
   // The stream for frames going in and out. It runs beside the windows, and `launch` waits for it.
   Stream& copies() const { return *copies_; }
@@ -61,7 +61,7 @@ class Batch {
   void load(const Frames& from, float* to, int count);
   void store(const float* from, const Frames& to, int count);
   // Waits for all work and reports nothing, so that memory can be released after a failure.
-  void abandon() noexcept;
+  void drain() noexcept;
 
   // Room for the first context of the trajectory in `slot`, which the next window reads.
   float* first_context(int slot) const { return starts_.get() + slot * context_size(); }
@@ -71,10 +71,10 @@ class Batch {
   void launch(int count);
   void wait() { stream_->wait(); }
   // Moves the trajectory on, and writes a report for each accepted frame.
-  Outcome accept(int slot, Trajectory& trajectory, FrameReport* reports) const;
+  AcceptedFrames accept(int slot, Trajectory& trajectory, FrameReport* reports) const;
   // In place of `accept`, if the trajectory awaited a hindcast. Its frames are left as they were.
   void judge_hindcast(int slot, Trajectory& trajectory) const;
-  Miss hindcast_miss(int slot, int channel) const;
+  HindcastMeasures hindcast_measures(int slot, int channel) const;
 
   // The last window's horizon n, its uncertainty (n,), and its samples (K, n, frame) in physical
   // units.
@@ -88,7 +88,7 @@ class Batch {
   // Prepares the window for `count` trajectories and a horizon, ahead of its first launch.
   const std::function<void()>& window_for(int count, int horizon);
   // Whether `launch` returns while the window still runs.
-  bool runs_behind() const { return engine->backend->capturable; }
+  bool launch_is_asynchronous() const { return engine->backend->capturable; }
 
   const std::shared_ptr<const Engine> engine;
   const Spec& spec;
@@ -98,9 +98,9 @@ class Batch {
   size_t context_size() const { return spec.context * spec.frame_size(); }
   size_t history_size() const { return (spec.context + spec.future) * spec.frame_size(); }
   const float* field_report(int slot, int channel) const;
-  void check_strays(int slot, Trajectory& trajectory) const;
+  void check_context_range(int slot, Trajectory& trajectory) const;
   double estimate_error(int slot, int lead, const Trajectory& trajectory) const;
-  int padded(int count) const;
+  int padded_count(int count) const;
   int frames_for(int horizon) const;
   void enqueue_window(int count, int frames);
   void transfer(const Frames& theirs, float* ours, int count, bool to_ours);
@@ -116,7 +116,7 @@ class Batch {
   Window window_{};
   std::unique_ptr<Denoiser> denoiser_;
   std::map<std::pair<int, int>, std::function<void()>> windows_;  // by their slots and frames
-  int side_ = 0;  // which history the next window writes, while the other is read
+  int history_written_ = 0;  // which history the next window writes, while the other is read
 };
 
 }  // namespace dro

@@ -31,8 +31,9 @@ void Engine::check_probe() const {
     size += std::pow(spec.probe[i], 2) / spec.probe.size();
   }
   if (!(std::sqrt(error) <= 0.05 * std::sqrt(size) + 1e-3)) {
-    fail(Fault::engine, "its output differs from the PyTorch model's by ", std::sqrt(error),
-         " on values of size ", std::sqrt(size), "; export it again, or use another back end");
+    fail(Fault::engine, "on a test input, its output differs from the PyTorch model's by ",
+         std::sqrt(error), " on values of size ", std::sqrt(size),
+         "; export it again, or use another back end");
   }
 }
 
@@ -70,7 +71,9 @@ void Engine::denoise(const float* context, const float* x, float level, int traj
 StepRule Engine::step_rule(std::optional<double> tau, std::optional<int64_t> step,
                            std::optional<int64_t> ddim_steps,
                            std::optional<bool> short_windows) const {
-  if (tau && step) fail(Fault::input, "give tau or step, not both");
+  if (tau && step)
+    fail(Fault::input,
+         "give tau or step, not both: tau chooses each step's size, and step fixes it");
   if (tau && !(*tau >= 0)) fail(Fault::input, "tau must be 0 or more, not ", *tau);
   if (step) check_range("step", *step, 1, spec.future);
   if (ddim_steps) check_range("ddim_steps", *ddim_steps, 1, kMaxDdimSteps);

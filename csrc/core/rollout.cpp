@@ -41,7 +41,9 @@ void Rollout::append(const Frames& frames, int64_t count, int kept) {
   const size_t size = batch->spec.frame_size();
   float* incoming = batch->first_context(0);
   batch->load(skip(frames, (count - fresh) * frames.strides[0]), incoming, fresh);
-  if (!batch->finite(incoming, fresh)) fail(Fault::input, "the input is not finite in float32");
+  if (!batch->finite(incoming, fresh))
+    fail(Fault::input,
+         "the input is not finite: it holds NaN, infinity or a value too large for float32");
 
   // A frame at a time, since the past frames may lie in `own_` already.
   for (int i = context - kept; i < context; ++i) {
@@ -60,7 +62,7 @@ void Rollout::append(const Frames& frames, int64_t count, int kept) {
 void Rollout::check_context() const {
   if (held_ < batch->spec.context) {
     fail(Fault::input, "the rollout has ", held_, " of the ", batch->spec.context,
-         " frames of context that it needs");
+         " frames of context that it needs; give it observed frames first");
   }
 }
 
@@ -71,16 +73,16 @@ void Rollout::run_window(const Trajectory& trajectory) {
   batch->wait();
 }
 
-std::vector<Miss> Rollout::hindcast(int order) {
+std::vector<HindcastMeasures> Rollout::hindcast(int order) {
   check_context();
   if (batch->spec.context < 2) fail(Fault::input, "a hindcast needs two frames of context");
   check_range("the hindcast's order", order, 0, batch->spec.highest_hindcast_order());
   Trajectory trial = trajectory_;
   trial.hindcast_order = order;
   run_window(trial);
-  std::vector<Miss> misses;
+  std::vector<HindcastMeasures> misses;
   for (int channel = 0; channel < int(batch->spec.channels.size()); ++channel)
-    misses.push_back(batch->hindcast_miss(0, channel));
+    misses.push_back(batch->hindcast_measures(0, channel));
   return misses;
 }
 
@@ -90,15 +92,16 @@ int Rollout::ready() {
     run_window(trajectory_);
     batch->judge_hindcast(0, trajectory_);
   }
-  if (window_is_spent()) {
+  if (no_frames_waiting()) {
     run_window(trajectory_);
-    const Outcome outcome = batch->accept(0, trajectory_, reports_.data());
+    const AcceptedFrames outcome = batch->accept(0, trajectory_, reports_.data());
     past_ = outcome.frames - held_ * batch->spec.frame_size();
     waiting_ = {outcome.step, outcome.finite, 0};
   }
   if (waiting_.finite == 0) {
     fail(Fault::diverged, "the forecast is not finite at frame ",
-         trajectory_.start - waiting_.count);
+         trajectory_.start - waiting_.count,
+         "; check that the input has the units and range of the training data");
   }
   return waiting_.finite;
 }

@@ -9,7 +9,7 @@ class Rollout {
  public:
   Rollout(std::shared_ptr<Batch> batch, const StepRule& rule, uint64_t seed, uint64_t id,
           uint32_t member = 0);
-  ~Rollout() { batch->abandon(); }
+  ~Rollout() { batch->drain(); }
 
   // Both take `count` real frames: as a fresh start, or after the last frame handed over.
   void set_context(const Frames& frames, int64_t count);
@@ -18,7 +18,7 @@ class Rollout {
   // How many accepted frames are waiting, after running a window if none was. Throws if the next
   // frame is not finite.
   int ready();
-  bool window_is_spent() const { return waiting_.count == 0; }
+  bool no_frames_waiting() const { return waiting_.count == 0; }
   // What is known of the waiting frames.
   const FrameReport* reports() const { return reports_.data() + waiting_.taken; }
   // Why the next frame is not trusted, or if none is waiting the last one.
@@ -29,7 +29,7 @@ class Rollout {
   void take(const Frames& to, int count);
 
   // For calibration: how far a hindcast of the context misses in each field. It judges nothing.
-  std::vector<Miss> hindcast(int order);
+  std::vector<HindcastMeasures> hindcast(int order);
 
   // rollout_state.cpp. The format is in docs/formats.md.
   size_t state_size() const;

@@ -36,7 +36,7 @@ class Scheduler {
           ++windows;
         }
       }
-      if (!batch_.runs_behind()) deliver();
+      if (!batch_.launch_is_asynchronous()) deliver();
     }
     deliver();
     batch_.copies().wait();
@@ -48,14 +48,14 @@ class Scheduler {
     const auto finished = [](const Running& r) { return r.finished; };
     running_.erase(std::remove_if(running_.begin(), running_.end(), finished), running_.end());
     while (!exhausted_ && int(running_.size()) < batch_.capacity) {
-      const std::optional<Start> start = job_.next();
+      const std::optional<TrajectoryStart> start = job_.next();
       exhausted_ = !start;
       if (start) admit(*start);
     }
     return !running_.empty();
   }
 
-  void admit(const Start& start) {
+  void admit(const TrajectoryStart& start) {
     check_range("done", start.done, 0, frames_ - 1);
     check_range("horizon", start.horizon, 0, batch_.spec.future);
     check_range("withheld", int(start.withheld), 0, kWithheldReasons - 1);
@@ -79,7 +79,7 @@ class Scheduler {
     Running& r = running_[slot];
     FrameReport* reports = &reports_[size_t(slot) * batch_.spec.future];
     const int64_t time = r.trajectory.start;
-    const Outcome outcome = batch_.accept(slot, r.trajectory, reports);
+    const AcceptedFrames outcome = batch_.accept(slot, r.trajectory, reports);
     const int wanted = int(std::min<int64_t>(outcome.step, frames_ - time));
     const int count = std::min(wanted, outcome.finite);
     r.finished = time + count == frames_ || count < wanted;
@@ -98,7 +98,7 @@ class Scheduler {
   const int64_t frames_;
   Job& job_;
   std::vector<Running> running_;
-  std::vector<Delivery> deliveries_;
+  std::vector<WindowResult> deliveries_;
   std::vector<FrameReport> reports_;  // (slot, F)
   int64_t started_ = 0;
   bool exhausted_ = false;
@@ -112,7 +112,7 @@ int64_t roll_out(Batch& batch, const StepRule& rule, int64_t frames, Job& job) {
   try {
     return Scheduler(batch, rule, frames, job).run();
   } catch (...) {
-    batch.abandon();
+    batch.drain();
     throw;
   }
 }

@@ -6,8 +6,8 @@
 
 namespace dro {
 
-// A trajectory at a window's boundary: its first, or one that a `Delivery` described.
-struct Start {
+// A trajectory at a window's boundary: its first, or one that a `WindowResult` described.
+struct TrajectoryStart {
   Frames context;
   Key key;
   uint32_t done = 0;   // frames
@@ -17,14 +17,14 @@ struct Start {
 };
 
 // What one window added to one trajectory.
-struct Delivery {
+struct WindowResult {
   int64_t index;  // of the trajectory, counting the starts
   int64_t time;   // of the first frame
   int count;
   const float* frames;  // in the device's memory, with the window's context before them
   const FrameReport* reports;
   bool last, diverged;  // whether none follows, and whether that is for a frame that is not finite
-  float gathered;       // these three belong to the next window's `Start`
+  float gathered;       // these three belong to the next window's `TrajectoryStart`
   int horizon;
   Withheld withheld;
 };
@@ -35,10 +35,10 @@ class Job {
   virtual ~Job() = default;
   // Called when a slot is free, until it gives none. The context must stay valid for the work
   // that is then put on the batch's stream of copies.
-  virtual std::optional<Start> next() = 0;
+  virtual std::optional<TrajectoryStart> next() = 0;
   // Called once a window, while the next one runs if the device allows. The frames stay valid for
   // the work that this call puts on that stream.
-  virtual void deliver(const std::vector<Delivery>& deliveries) = 0;
+  virtual void deliver(const std::vector<WindowResult>& deliveries) = 0;
 };
 
 // Takes each trajectory to `frames` frames, or to the last that is finite. A finished one's slot is

@@ -26,23 +26,24 @@ inline const char* describe(Withheld reason) {
       "",
       "the estimated error has reached the tolerance",
       "the observed frames failed the hindcast: they do not evolve as the model expects",
-      "the context lies far outside the range of the training data",
-      "the engine has no trust fit for this number of DDIM steps",
+      "the frames hold values far outside the range of the training data",
+      "the engine has not been calibrated on data that is new to its model, at this number of DDIM "
+      "steps",
       "an earlier release calibrated the engine; calibrate it again with export.calibrate",
-      "an earlier release began the rollout, with no hindcast",
+      "an earlier release began the rollout, and did not check its observed frames",
   };
   return kTexts[int(reason)];
 }
 
 // What a hindcast measures in one field. runtime/engine/trust.py names them.
-constexpr int kMissMeasures = 10;
-using Miss = std::array<float, kMissMeasures>;
+constexpr int kHindcastMeasures = 10;
+using HindcastMeasures = std::array<float, kHindcastMeasures>;
 
 // A rate is measured half as keenly where the change is only so many times the spread.
 constexpr double kSpreadsInRate = 10;
 
 // From the field's sums in the report of a hindcast's window.
-inline Miss measure_miss(const float* sums) {
+inline HindcastMeasures measure_hindcast(const float* sums) {
   const auto ratio = [](double above, double below) { return above == 0 ? 0 : above / below; };
   const auto norm = [&](HindcastSum which) { return std::sqrt(double(sums[which])); };
   const double miss = norm(kMiss), change = norm(kChange), spread = norm(kSpread);

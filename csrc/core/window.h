@@ -21,8 +21,8 @@ struct Slot {
   // A hindcast forecasts the last context frame from the others. The frame that is then missing
   // before them is extrapolated by a polynomial of this order. It is -1 in any other window.
   int32_t hindcast_order;
-  bool wants_sizes;  // whether the report needs the size of each predicted field
-  bool floored;      // whether a channel's `floor` applies
+  bool wants_sizes;    // whether the report needs the size of each predicted field
+  bool applies_floor;  // whether a channel's `floor` applies
 };
 
 // In physical units. A context with a value outside `low` to `high` is not trusted.
@@ -95,21 +95,23 @@ DRO_SHARED const float* last_context_frame(const Window& w, const Slot& s, const
 }
 
 // Element i of a sampled frame, in physical units. `last` is the last context frame.
-DRO_SHARED float physical(const Window& w, float value, const Channel& c, const float* last,
-                          size_t i) {
+DRO_SHARED float to_physical(const Window& w, float value, const Channel& c, const float* last,
+                             size_t i) {
   return w.change_scale > 0 ? value * w.change_scale * c.std + last[i] : value * c.std + c.mean;
 }
 
 // That element as the host gets it. A NaN stays one.
-DRO_SHARED float predicted(const Window& w, const Slot& s, float value, const Channel& c,
-                           const float* last, size_t i) {
-  const float free = physical(w, value, c, last, i), floor = s.floored ? c.floor : -INFINITY;
+DRO_SHARED float forecast_value(const Window& w, const Slot& s, float value, const Channel& c,
+                                const float* last, size_t i) {
+  const float free = to_physical(w, value, c, last, i),
+              floor = s.applies_floor ? c.floor : -INFINITY;
   const float carried = last[i], bounded = free < floor ? floor : free;
   return c.constant ? carried : bounded;
 }
 
 // Element i of a context frame as the network sees it, in physical units.
-DRO_SHARED float seen(const Window& w, const Slot& s, uint32_t frame, size_t i, const Channel& c) {
+DRO_SHARED float context_value(const Window& w, const Slot& s, uint32_t frame, size_t i,
+                               const Channel& c) {
   const auto at = [&](size_t index) { return s.context[index * w.frame_size + i]; };
   if (!is_hindcast(s)) return at(frame);
   if (frame > 0) return at(frame - 1);
@@ -134,7 +136,7 @@ DRO_SHARED void begin_quad(const Window& w, uint32_t slot, uint32_t frame, uint3
       for (uint32_t i = 0; i < 4; ++i) {
         if (first + i >= w.frame_size) break;
         const Channel& channel = w.channels[(first + i) / w.cells];
-        values[i] = (seen(w, s, frame, first + i, channel) - channel.mean) / channel.std;
+        values[i] = (context_value(w, s, frame, first + i, channel) - channel.mean) / channel.std;
       }
     } else {
       to = sample_frame(w, slot, sample, lead);
@@ -161,13 +163,14 @@ DRO_SHARED double spread(const Window& w, uint32_t slot, uint32_t lead, size_t i
     sum += difference;
     squares += difference * difference;
   }
-  const float overflow_check = 0 * physical(w, first[i], c, last, i);
+  const float overflow_check = 0 * to_physical(w, first[i], c, last, i);
   return (squares - sum * sum * (1.0 / w.samples)) * (1 - c.constant) + overflow_check;
 }
 
 // Whether element i of a context frame lies far outside the training data. Samples agree closely on
 // such input, so their spread cannot tell.
-DRO_SHARED bool strays(const Window& w, uint32_t slot, uint32_t frame, size_t i, const Channel& c) {
+DRO_SHARED bool is_out_of_range(const Window& w, uint32_t slot, uint32_t frame, size_t i,
+                                const Channel& c) {
   const float value = w.slots[slot].context[size_t(frame) * w.frame_size + i];
   return (value < c.low) | (value > c.high);
 }
@@ -178,8 +181,8 @@ DRO_SHARED double hindcast_term(const Window& w, uint32_t slot, uint32_t which, 
   const Slot& s = w.slots[slot];
   const float* last = last_context_frame(w, s, s.context);
   const double observed = last[w.frame_size + i];
-  const double first = predicted(w, s, sample_frame(w, slot, 0, 0)[i], c, last, i);
-  const double second = predicted(w, s, sample_frame(w, slot, 1, 0)[i], c, last, i);
+  const double first = forecast_value(w, s, sample_frame(w, slot, 0, 0)[i], c, last, i);
+  const double second = forecast_value(w, s, sample_frame(w, slot, 1, 0)[i], c, last, i);
   const double miss = first - observed, change = observed - last[i], size = observed - c.origin;
   if (which == kMean) return (observed - c.mean) / c.std / w.cells;
   if (which == kMeanChange) return change / c.std / w.cells;
@@ -216,13 +219,14 @@ DRO_SHARED void sum_entry(const Window& w, uint32_t slot, uint32_t entry, Sum su
       const float* frame = sample_frame(w, slot, 0, which);
       const float* last = last_context_frame(w, s, s.context);
       sum(first, end, [&](size_t i, const Channel& c) {
-        const double size = (predicted(w, s, frame[i], c, last, i) - c.origin) / c.std;
+        const double size = (forecast_value(w, s, frame[i], c, last, i) - c.origin) / c.std;
         return size * size;
       });
     }
   } else if (entry >= w.future_frames) {
-    sum(0, w.frame_size,
-        [&](size_t i, const Channel& c) { return strays(w, slot, entry - w.future_frames, i, c); });
+    sum(0, w.frame_size, [&](size_t i, const Channel& c) {
+      return is_out_of_range(w, slot, entry - w.future_frames, i, c);
+    });
   } else if (entry < s.horizon) {
     sum(0, w.frame_size, [&](size_t i, const Channel& c) { return spread(w, slot, entry, i, c); });
   }
@@ -256,7 +260,7 @@ DRO_SHARED void advance_frame(const Window& w, uint32_t slot, uint32_t frame, Ea
   } else if (frame < w.context_frames + choose_step(w, slot)) {
     const float* from = sample_frame(w, slot, 0, frame - w.context_frames);
     const float* last = last_context_frame(w, s, s.context);
-    each([&](size_t i, const Channel& c) { to[i] = predicted(w, s, from[i], c, last, i); });
+    each([&](size_t i, const Channel& c) { to[i] = forecast_value(w, s, from[i], c, last, i); });
   }
 }
 

@@ -54,10 +54,10 @@ class CpuStream final : public Stream {
 
   void* handle() const override { return nullptr; }
   void wait() override {}
-  void follow(void*) override {}
+  void wait_for_stream(void*) override {}
   std::function<void()> capture(std::function<void()> enqueue) override { return enqueue; }
 
-  void share(int count, const std::function<void(int)>& task) override {
+  void parallel_for(int count, const std::function<void(int)>& task) override {
     workers_.run(count, [&](int i) {
       Entered entered(device_);
       task(i);
@@ -111,7 +111,8 @@ class CpuStream final : public Stream {
     constexpr size_t kWorthWaking = 2048;  // values in a frame of every slot
     const int count = int(slots * frames);
     const auto task = [&](int i) { work(i / frames, i % frames); };
-    size_t(slots) * w.frame_size < kWorthWaking ? Stream::share(count, task) : share(count, task);
+    size_t(slots) * w.frame_size < kWorthWaking ? Stream::parallel_for(count, task)
+                                                : parallel_for(count, task);
   }
 
   Device& device_;

@@ -29,7 +29,7 @@ class CudaStream final : public Stream {
   void* handle() const override { return stream_.get(); }
   void wait() override { check(driver().cuStreamSynchronize(stream_.get()), "finish its work"); }
 
-  void follow(void* other) override {
+  void wait_for_stream(void* other) override {
     check(driver().cuEventRecord(event_.get(), static_cast<CUstream>(other)),
           "use the caller's stream");
     check(driver().cuStreamWaitEvent(stream_.get(), event_.get(), 0), "wait for a stream");
@@ -166,11 +166,11 @@ class Gpu final : public Device {
     return free;
   }
 
-  bool holds(const void* pointer) override {
+  bool can_reach(const void* pointer) override {
     return attribute(pointer, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) == ordinal;
   }
 
-  bool hides(const void* pointer) override {
+  bool is_device_only(const void* pointer) override {
     return attribute(pointer, CU_POINTER_ATTRIBUTE_MEMORY_TYPE) == CU_MEMORYTYPE_DEVICE &&
            attribute(pointer, CU_POINTER_ATTRIBUTE_IS_MANAGED) == 0;
   }

@@ -23,12 +23,12 @@ class Stream {
   virtual void* handle() const = 0;
   virtual void wait() = 0;
   // Orders later work after all that another CUDA stream holds now.
-  virtual void follow(void* other) = 0;
+  virtual void wait_for_stream(void* other) = 0;
   // Returns a function that repeats what `enqueue` does: on a GPU, as one graph launch.
   virtual std::function<void()> capture(std::function<void()> enqueue) = 0;
 
   // Runs host tasks 0 to count - 1: on the CPU, side by side on the device's threads.
-  virtual void share(int count, const std::function<void(int)>& task) {
+  virtual void parallel_for(int count, const std::function<void(int)>& task) {
     for (int i = 0; i < count; ++i) task(i);
   }
 
@@ -55,9 +55,9 @@ class Device : public std::enable_shared_from_this<Device> {
   virtual std::unique_ptr<Stream> make_stream() = 0;
   virtual size_t free_memory() = 0;
   // Whether this is a GPU whose kernels can reach the address.
-  virtual bool holds(const void*) { return false; }
+  virtual bool can_reach(const void*) { return false; }
   // Whether the address is in a GPU's memory, where the host cannot reach it.
-  virtual bool hides(const void*) { return false; }
+  virtual bool is_device_only(const void*) { return false; }
   // Aligned to 256 bytes. Pinned memory is the host's, in a form that a graph can copy.
   virtual Buffer<void> allocate_bytes(size_t bytes, bool pinned) = 0;
 

@@ -60,7 +60,8 @@ void EngineFile::read() {
   std::error_code error;
   const uintmax_t size = std::filesystem::file_size(path, error);
   if (error) fail(Fault::engine, error.message(), "; `python -m export` builds engines");
-  if (size >= kMaxFileSize) fail(Fault::engine, "an engine is smaller than 2 GiB");
+  if (size >= kMaxFileSize)
+    fail(Fault::engine, "it is 2 GiB or larger, which no engine is; check the path");
   data.resize(size);
   if (!std::ifstream(path, std::ios::binary).read(data.data(), size)) {
     fail(Fault::engine, "it cannot be read; check its permissions");
@@ -79,8 +80,9 @@ void EngineFile::find_metadata() {
     tensors_ = Json::read_front(header);
     const Json* entries = tensors_.find("__metadata__");
     if (!entries || !entries->find(kKey)) {
-      fail(Fault::engine, "it holds weights alone; build an engine with `python -m export ", path,
-           " --output dit.onnx`");
+      fail(Fault::engine,
+           "it is a checkpoint or another file of weights; build an engine with `python -m export ",
+           path, " --output dit.onnx`");
     }
     text = (*entries)[kKey].string();
   } else if (bytes.substr(0, 1) == "\x08") {

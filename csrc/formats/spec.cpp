@@ -75,8 +75,8 @@ Calibration read_calibration(const Json& entry, const Spec& spec) {
     calibration.hindcast_limits = floats(*value);
   if (!calibration.hindcast_limits.empty()) {
     if (spec.context < 2) fail(Fault::engine, "a hindcast needs two frames of context");
-    if (calibration.hindcast_limits.size() != kMissMeasures * spec.channels.size())
-      fail(Fault::engine, "it needs ", kMissMeasures, " 'hindcast_limits' for each channel");
+    if (calibration.hindcast_limits.size() != kHindcastMeasures * spec.channels.size())
+      fail(Fault::engine, "it needs ", kHindcastMeasures, " 'hindcast_limits' for each channel");
     calibration.hindcast_order =
         int(entry["hindcast_order"].integer(0, spec.highest_hindcast_order()));
   }

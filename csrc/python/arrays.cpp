@@ -116,7 +116,7 @@ Trajectories Array::trajectories(const Engine& engine, int64_t count, int64_t fi
 void follow_producer(Batch& batch, const Array& array) {
   if (array.gpu < 0) return;
   Entered entered(*batch.engine->device);
-  batch.copies().follow(reinterpret_cast<void*>(1));
+  batch.copies().wait_for_stream(reinterpret_cast<void*>(1));
 }
 
 std::vector<py::ssize_t> frames_shape(const Spec& spec, std::vector<py::ssize_t> leading) {

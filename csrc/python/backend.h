@@ -43,7 +43,7 @@ class PythonDenoiser final : public VelocityDenoiser {
   }
 
   void prepare(int rows) override {
-    if (binding_.causal) settle();
+    if (binding_.causal) wait_unless_capturable();
     call("prepare", rows);
   }
 

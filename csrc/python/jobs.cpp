@@ -28,19 +28,19 @@ class ArrayJob final : public Job {
   ArrayJob(Batch& batch, const Arrays& arrays, const py::object& progress)
       : batch_(batch), arrays_(arrays), progress_(progress) {}
 
-  std::optional<Start> next() override {
+  std::optional<TrajectoryStart> next() override {
     if (next_ == arrays_.count) return std::nullopt;
     const int64_t i = next_++;
-    return Start{arrays_.contexts.at(i, 0),
-                 trajectory_key(arrays_.seed, arrays_.ids[i], arrays_.members[i])};
+    return TrajectoryStart{arrays_.contexts.at(i, 0),
+                           trajectory_key(arrays_.seed, arrays_.ids[i], arrays_.members[i])};
   }
 
-  void deliver(const std::vector<Delivery>& deliveries) override {
+  void deliver(const std::vector<WindowResult>& deliveries) override {
     int64_t done = 0;
-    for (const Delivery& d : deliveries) {
+    for (const WindowResult& d : deliveries) {
       std::copy_n(d.reports, d.count, arrays_.reports + d.index * arrays_.frames + d.time);
       batch_.store(d.frames, arrays_.output.at(d.index, d.time), d.count);
-      if (d.diverged) blank(d);
+      if (d.diverged) fill_rest_with_nan(d);
       done += d.diverged ? arrays_.frames - d.time : d.count;
     }
     py::gil_scoped_acquire lock;
@@ -49,10 +49,11 @@ class ArrayJob final : public Job {
   }
 
  private:
-  void blank(const Delivery& d) {
+  void fill_rest_with_nan(const WindowResult& d) {
     const Spec& spec = batch_.spec;
     if (d.time == 0 && !batch_.finite(d.frames - spec.context * spec.frame_size(), spec.context))
-      fail(Fault::input, "the input is not finite in float32: see trajectory ", d.index);
+      fail(Fault::input, "the input is not finite: trajectory ", d.index,
+           " holds NaN, infinity or a value too large for float32");
     if (!nan_frame_) {
       nan_frame_ = batch_.engine->device->allocate<float>(spec.frame_size());
       batch_.copies().fill(nan_frame_.get(), NAN, spec.frame_size());
@@ -77,7 +78,7 @@ class StreamJob final : public Job {
   StreamJob(Batch& batch, uint64_t seed, const py::function& next, const py::function& deliver)
       : batch_(batch), seed_(seed), next_(next), deliver_(deliver) {}
 
-  std::optional<Start> next() override {
+  std::optional<TrajectoryStart> next() override {
     py::gil_scoped_acquire lock;
     const py::object given = next_();
     if (given.is_none()) return std::nullopt;
@@ -86,20 +87,21 @@ class StreamJob final : public Job {
     batch_.copies().wait();  // for the copy of the last one, which this lets go
     context_ = context;
     follow_producer(batch_, context);
-    return Start{context.trajectories(*batch_.engine, 1, first_frame, batch_.spec.context).first,
-                 trajectory_key(seed_, id, member),
-                 done,
-                 gathered,
-                 horizon,
-                 Withheld(withheld)};
+    return TrajectoryStart{
+        context.trajectories(*batch_.engine, 1, first_frame, batch_.spec.context).first,
+        trajectory_key(seed_, id, member),
+        done,
+        gathered,
+        horizon,
+        Withheld(withheld)};
   }
 
-  void deliver(const std::vector<Delivery>& deliveries) override {
+  void deliver(const std::vector<WindowResult>& deliveries) override {
     const Spec& spec = batch_.spec;
     py::gil_scoped_acquire lock;
     py::list pieces;
     std::vector<float*> targets;
-    for (const Delivery& d : deliveries) {
+    for (const WindowResult& d : deliveries) {
       Dense<float> history(frames_shape(spec, {spec.context + d.count}));
       targets.push_back(history.mutable_data());
       pieces.append(py::make_tuple(d.index, d.time, history, Dense<FrameReport>(d.count, d.reports),
@@ -108,7 +110,7 @@ class StreamJob final : public Job {
     {
       py::gil_scoped_release unlocked;
       for (size_t i = 0; i < deliveries.size(); ++i) {
-        const Delivery& d = deliveries[i];
+        const WindowResult& d = deliveries[i];
         batch_.copies().copy(targets[i], d.frames - spec.context * spec.frame_size(),
                              (spec.context + d.count) * spec.frame_size() * sizeof(float));
       }

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from runtime import Engine, cli
-from runtime.engine.trust import MISS_MEASURES
+from runtime.engine.trust import HINDCAST_MEASURES
 from runtime.scores import scoring
 from runtime.scores.scoring import Task
 
@@ -18,7 +18,7 @@ QUANTILE = 0.99
 # The limits lie this share beyond the misses seen, and further with fewer trajectories than this.
 MARGIN, ENOUGH_TRAJECTORIES = 0.2, 24
 LARGEST = 1e30  # since JSON has no infinity
-OVER_SIZE, AHEAD, BEHIND = map(MISS_MEASURES.index, ("over_size", "ahead", "behind"))
+OVER_SIZE, AHEAD, BEHIND = map(HINDCAST_MEASURES.index, ("over_size", "ahead", "behind"))
 # The least range that is assumed of each pair, in standard deviations, since a conserved mean may
 # be the same in all the data but for rounding.
 LEAST_RANGES = {("mean_above", "mean_below"): 0.1, ("mean_rise", "mean_fall"): 1e-3}
@@ -76,7 +76,7 @@ def limits_for(misses: np.ndarray, trajectories: int) -> np.ndarray:
     width[:, [AHEAD, BEHIND]] = (high[:, [AHEAD]] + high[:, [BEHIND]]) / 2
     # A mean often lasts all through a trajectory, so there are few of them and the margin is wider.
     for names, least in LEAST_RANGES.items():
-        pair = list(map(MISS_MEASURES.index, names))
+        pair = list(map(HINDCAST_MEASURES.index, names))
         width[:, pair] = np.maximum(high[:, pair].sum(axis=1, keepdims=True), least)
     limits = high + width * MARGIN * math.sqrt(fields * max(ENOUGH_TRAJECTORIES / trajectories, 1))
     return np.vectorize(lambda limit: float(f"{limit:.4g}"))(limits)

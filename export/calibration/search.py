@@ -52,7 +52,7 @@ class Trial:
 
 
 def best(trials: Sequence[Trial]) -> Trial:
-    return min(trials, key=lambda trial: summary.rank(trial.scores, ERROR))
+    return min(trials, key=lambda trial: summary.sort_key(trial.scores, ERROR))
 
 
 def choose(trials: Sequence[Trial]) -> Trial:
@@ -149,7 +149,7 @@ class Search:
                 parts.append(
                     scoring.score_rollouts(self.engine, self.task, share, bar.update, **sampling)
                 )
-                trial = Trial(sampling, scoring.joined(parts))
+                trial = Trial(sampling, scoring.concatenate(parts))
                 if share.stop == rows.stop:
                     self.trials.append(trial)
                 elif not patient and self.is_hopeless(trial):
@@ -166,7 +166,7 @@ class Search:
 
 
 def describe(trial: Trial, trajectories: int) -> str:
-    sampling, (diverged, error) = trial.sampling, summary.rank(trial.scores, ERROR)
+    sampling, (diverged, error) = trial.sampling, summary.sort_key(trial.scores, ERROR)
     rule = f"fixed step {sampling['step']}" if "step" in sampling else f"τ = {sampling['tau']:.3g}"
     rule += ", short windows" if sampling["short_windows"] else ""
     text = (

@@ -193,7 +193,9 @@ class Fitter:
                 yield found
 
     def report(self, trusted: np.ndarray, errors: np.ndarray, count: int, tolerance: float) -> None:
-        shares = [share.value for share in summary.of_trust(trusted, errors, tolerance).values()]
+        shares = [
+            share.value for share in summary.trust_shares(trusted, errors, tolerance).values()
+        ]
         self.say(f"The tolerance is a relative L2 error of {tolerance:g} in every field.")
         tested = f"On {count} {'trajectory' if count == 1 else 'trajectories'} new to the model"
         if shares[1] is None:

@@ -55,7 +55,10 @@ def load(
     if callable(choice):
         return choice(file, device)
     if choice is not None and (file.kind != "onnx" or choice not in ONNX_BACKENDS):
-        raise InputError(f"the back end is a choice for dit.onnx alone, among {ONNX_BACKENDS}")
+        raise InputError(
+            f"a back end can be chosen only for dit.onnx, and is {' or '.join(ONNX_BACKENDS)}; "
+            f"this is {choice!r}, for dit.{file.kind}"
+        )
     if file.kind == "kernels":
         return None
     if file.kind == "plan":

@@ -73,7 +73,7 @@ class CpuDenoiser:
             self.pasts = [{} for _ in range(count)]
             # A lone trajectory's context gets every thread.
             workers = min(backend.threads, count)
-            with graph.blame(backend.file, backend.name):
+            with graph.as_engine_error(backend.file, backend.name):
                 self.encoders = backend.encoders(workers, backend.threads // workers)
         else:
             self.horizons = np.full(count, spec.future)
@@ -85,14 +85,14 @@ class CpuDenoiser:
 
         if self.backend.causal:
             count = rows // self.samples
-            self._share(encode, range(count), min(len(self.encoders), count))
+            self._run_in_parallel(encode, range(count), min(len(self.encoders), count))
 
     def velocity(self, rows: int, frames: int | None = None) -> None:
         """Each row runs on its own number of frames, whatever its neighbours'."""
         backend, stride = self.backend, frames or self.backend.spec.future
         horizons = self.horizons.repeat(self.samples)[:rows].tolist()
         for n in set(horizons) - self.runners.keys():
-            with graph.blame(backend.file, backend.name):
+            with graph.as_engine_error(backend.file, backend.name):
                 threads_each = backend.threads // self.workers
                 self.runners[n] = backend.runners(self.workers, threads_each, self.io.levels, n)
 
@@ -102,13 +102,15 @@ class CpuDenoiser:
             self.runners[horizons[row]][worker](feed, self.v[None, own])
 
         longest_first = sorted(range(rows), key=horizons.__getitem__, reverse=True)
-        self._share(run, longest_first, min(self.workers, rows))
+        self._run_in_parallel(run, longest_first, min(self.workers, rows))
 
-    def _share(self, task: Callable[[int, int], None], items: Iterable[int], workers: int) -> None:
+    def _run_in_parallel(
+        self, task: Callable[[int, int], None], items: Iterable[int], workers: int
+    ) -> None:
         queue = iter(items)
 
         def work(worker: int) -> None:
-            with self.backend.device, graph.blame(self.backend.file, self.backend.name):
+            with self.backend.device, graph.as_engine_error(self.backend.file, self.backend.name):
                 for item in queue:
                     task(worker, item)
 

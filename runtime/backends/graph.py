@@ -36,7 +36,7 @@ def cache_bytes(cache: dict[str, tuple[int, ...]]) -> int:
 
 
 @contextmanager
-def blame(file: _core.EngineFile, library: str) -> Iterator[None]:
+def as_engine_error(file: _core.EngineFile, library: str) -> Iterator[None]:
     """Report a library's failure, which may be of any type, as this engine's."""
     try:
         yield

@@ -120,7 +120,7 @@ class CudaDenoiser:
             "user_compute_stream": str(self.io.stream),
             "use_tf32": "0",
         }
-        with graph.blame(self.backend.file, self.backend.name):
+        with graph.as_engine_error(self.backend.file, self.backend.name):
             session = open_session(model, ort.SessionOptions(), (CUDA, settings))
         # ONNX Runtime only warns, and takes the CPU, when the provider's libraries do not load.
         if CUDA not in session.get_providers():
@@ -141,7 +141,7 @@ class CudaDenoiser:
             inputs, outputs = ["x", "level", *(self.cache or ["context"])], [graph.OUTPUT]
         # Binding copies an input that a CPU node reads, so it is done anew for every step.
         binding, place = session.io_binding(), ("cuda", backend.device.ordinal, np.float32)
-        with graph.blame(backend.file, backend.name):
+        with graph.as_engine_error(backend.file, backend.name):
             for bind, names in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
                 for name in names:
                     bind(name, *place, list(shapes[name]), self.addresses[name])

@@ -33,7 +33,7 @@ class OpenVino(CpuBackend):
         self.name = "OpenVINO bf16" if self.bf16 else "OpenVINO fp32"
         self.precision = "bf16" if self.bf16 else "f32"
         self.compiled: dict[tuple[object, ...], list[ov.CompiledModel]] = {}
-        with graph.blame(file, self.name):
+        with graph.as_engine_error(file, self.name):
             self.denoise = self._read(file.denoise_pass())
             self.encode = self._read(file.encode_pass()) if self.causal else None
 
@@ -90,11 +90,11 @@ class OpenVino(CpuBackend):
                 raise ValueError(f"{name} is {port.partial_shape}, and should be {shapes[name]}")
         model.reshape({name: list(shapes[name]) for name in inputs})
         nodes = [[ports[name].get_node() for name in names] for names in (outputs, inputs)]
-        steps = ov.preprocess.PrePostProcessor(ov.Model(*nodes))
+        ends = ov.preprocess.PrePostProcessor(ov.Model(*nodes))
         for name in self.cache if self.bf16 else ():
-            side = steps.input(name) if name in inputs else steps.output(name)
+            side = ends.input(name) if name in inputs else ends.output(name)
             side.tensor().set_element_type(ov.Type.bf16)
-        return steps.build()
+        return ends.build()
 
     def _tokens_match_heads(self) -> bool:
         """Whether a frame has as many tokens as there are heads, going by the cache's shapes."""
@@ -128,7 +128,7 @@ class Request:
     """Arrays are copied into its ports, and OpenVINO's own tensors are used where they lie."""
 
     def __init__(self, compiled: ov.CompiledModel, ports: dict[str, ov.ConstOutput]) -> None:
-        self.request, self.ports = compiled.create_infer_request(), ports
+        self.inner, self.ports = compiled.create_infer_request(), ports
         self.held: Feed = {}  # what each port has, since asking or setting is slow
         # A direct call saves two hand-overs between threads. With several streams, though, two
         # direct callers can be given the same one, and would take turns.
@@ -139,37 +139,37 @@ class Request:
             given = feed[name]
             if isinstance(given, np.ndarray):
                 if name not in self.held:
-                    self.held[name] = self.request.get_tensor(port).data
+                    self.held[name] = self.inner.get_tensor(port).data
                 self.held[name][...] = given
             elif self.held.get(name) is not given:
-                self.request.set_tensor(port, given)
+                self.inner.set_tensor(port, given)
                 self.held[name] = given
         if self.direct:
-            self.request.infer(share_outputs=True)
+            self.inner.infer(share_outputs=True)
         else:
-            self.request.start_async()
-            self.request.wait()
+            self.inner.start_async()
+            self.inner.wait()
 
 
 class Chain:
     """Runs a model's parts in turn."""
 
     def __init__(self, parts: list[ov.CompiledModel], inputs: set[str]) -> None:
-        self.steps: list[Request] = []
+        self.requests: list[Request] = []
         carried: list[ov.Tensor] = []
         for part in parts:
             # A port also takes the names of the nodes that were folded into it.
             named = {name: port for port in part.inputs for name in port.names & inputs}
-            step = Request(part, named)
+            request = Request(part, named)
             for index, tensor in enumerate(carried, len(part.inputs) - len(carried)):
-                step.request.set_input_tensor(index, tensor)
-            self.steps.append(step)
-            carried = step.request.output_tensors
+                request.inner.set_input_tensor(index, tensor)
+            self.requests.append(request)
+            carried = request.inner.output_tensors
         self.output = carried[0]
 
     def __call__(self, feed: Feed) -> np.ndarray:
-        for step in self.steps:
-            step.run(feed)
+        for request in self.requests:
+            request.run(feed)
         return self.output.data
 
 

@@ -247,7 +247,7 @@ class TensorRT:
         allowed = [graph.shapes(self.spec, -1, frames) | held for frames in lengths]
         typed = all(types[name] == (trt.float16 if name in held else trt.float32) for name in names)
         if found not in allowed or not typed:
-            raise EngineError(f"the plan's tensors are not those of its metadata. {REBUILD}")
+            raise EngineError(f"the plan's inputs and outputs do not match its metadata. {REBUILD}")
         return cache
 
     def _configure_rtx(self, allocation: Any) -> Any:

@@ -107,7 +107,9 @@ def first_frame(shape: tuple[int, ...], spec: Spec, given: int | None) -> int:
     held = shape[-4]
     given = held if given is None else whole_number("given", given)
     if given > held:
-        raise InputError(f"given is {given}, and the input holds only {held} frames")
+        raise InputError(
+            f"{given} frames are to be taken as given, but the input holds only {held} frames"
+        )
     if given < spec.context:
         raise InputError(
             f"this engine needs {spec.context} frames of context, and {given} are given"

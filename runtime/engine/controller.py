@@ -216,7 +216,9 @@ class Engine:
         rule = self._step_rule(tau, step, samples, ddim_steps, short_windows)
         contexts = read_contexts(context, self.spec, given, self._device)
         if contexts.count != 1:
-            raise InputError(f"windows takes one trajectory, not {contexts.count}; pass context[0]")
+            raise InputError(
+                f"`Engine.windows` takes one trajectory, not {contexts.count}; pass context[0]"
+            )
         names = int(read_ids(ids, 1)[0]), int(read_members(members, 1)[0])
 
         def generate(left: int) -> Iterator[Window]:
@@ -237,7 +239,7 @@ class Engine:
     ) -> np.ndarray:
         """How far a forecast of one trajectory's last frame, from the C - 1 before it, misses.
 
-        It returns (channel, measure), in the order of `trust.MISS_MEASURES`. `order` is a
+        It returns (channel, measure), in the order of `trust.HINDCAST_MEASURES`. `order` is a
         calibration's `hindcast_order`, and `sampling` holds the keywords of `settings`.
         """
         settings = self.settings(**sampling)
@@ -357,7 +359,8 @@ def _check_room(shape: tuple[int, ...], device: _core.Device) -> None:
     if needed > room:
         raise InputError(
             f"{shape[0]} trajectories of {shape[1]} frames take {needed / 1e9:,.1f} GB, and there "
-            f"is memory for {room / 1e9:,.1f} GB; ask for fewer, or stream them"
+            f"is memory for {room / 1e9:,.1f} GB; ask for fewer, or use `Engine.stream` "
+            "or the rollout command, which do not hold them all"
         )
 
 

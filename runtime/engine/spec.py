@@ -36,7 +36,7 @@ class Calibration:
     error_power: float = 1.0
     short_windows: bool = False  # whether windows stop short after small steps
     step: int = 0  # a fixed step that beat every τ, and is taken in its place; or 0
-    # For each channel in turn, the most that a hindcast may miss by each of `MISS_MEASURES`.
+    # For each channel in turn, the most that a hindcast may miss by each of `HINDCAST_MEASURES`.
     hindcast_limits: tuple[float, ...] = ()
     hindcast_order: int = 0  # of the polynomial that extrapolates the frame before the context
     size_power: float = 1.0  # over 1 for a model whose errors do not shrink with the field

@@ -6,7 +6,7 @@ from runtime import _core
 
 # Of each field, in the order of `Engine.hindcast` and of a calibration's limits. `behind`,
 # `mean_below` and `mean_fall` are the negatives of those before them, so all limits are upper ones.
-MISS_MEASURES = (
+HINDCAST_MEASURES = (
     *("over_size", "over_change", "over_spread", "ahead", "behind"),
     *("uneven", "mean_above", "mean_below", "mean_rise", "mean_fall"),
 )

@@ -62,7 +62,7 @@ def run_sweep(engine: Engine, task: Task, sampling: dict[str, Any], ranks: Ranks
                 keywords = under(sampling, **rule)
                 return scoring.score_rollouts(engine, task, rows, bar.update, **keywords)
 
-        runs.append((rule, scores := scoring.shared(ranks, task, score)))
+        runs.append((rule, scores := scoring.score_on_ranks(ranks, task, score)))
         return scores
 
     sweep.over_tau(run)

@@ -15,7 +15,7 @@ from runtime.engine.results import window_steps
 from runtime.runs.ranks import Ranks
 from runtime.scores import metrics
 
-# Arrays whose first axis is the trajectory. Those of any share of the rows can be `joined`.
+# Arrays whose first axis is the trajectory. Those of any share of the rows can be concatenated.
 Scores = dict[str, np.ndarray]
 Progress = Callable[[int], object] | None
 
@@ -80,19 +80,19 @@ class Task:
         return (rows[first : first + size] for first in range(0, len(rows), size))
 
 
-def usual_batch(engine: Engine) -> int:
+def default_batch(engine: Engine) -> int:
     return engine.threads if engine.device == "cpu" else GPU_ROWS // 2
 
 
-def joined(parts: Sequence[Scores]) -> Scores:
+def concatenate(parts: Sequence[Scores]) -> Scores:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def shared(ranks: Ranks, task: Task, score: Callable[[Sequence[int]], Scores]) -> Scores:
+def score_on_ranks(ranks: Ranks, task: Task, score: Callable[[Sequence[int]], Scores]) -> Scores:
     """Each rank scores a run of the trajectories, and all get the scores of all."""
     first, end = (math.ceil(len(task.rows) * (ranks.rank + n) / ranks.size) for n in (0, 1))
     parts = ranks.gather(score(task.rows[first:end]) if first < end else None)
-    return joined([part for part in parts if part])
+    return concatenate([part for part in parts if part])
 
 
 def score_frames(predicted: np.ndarray, observed: np.ndarray, true: np.ndarray) -> Scores:
@@ -128,7 +128,7 @@ def score_fields(predicted: np.ndarray, true: np.ndarray, spec: Spec) -> Scores:
 def score_persistence(task: Task, rows: Sequence[int]) -> Scores:
     """Of repeating the last given frame."""
     groups = (task.read(group) for group in task.groups(rows, 1))
-    return joined([score_frames(np.broadcast_to(o[:, -1:], t.shape), o, t) for o, t in groups])
+    return concatenate([score_frames(np.broadcast_to(o[:, -1:], t.shape), o, t) for o, t in groups])
 
 
 def roll_out(engine: Engine, observed: np.ndarray, frames: int, **keywords: Any) -> Result:
@@ -155,8 +155,8 @@ def score_rollouts(
         scores = score_frames(result.frames, observed, true) | reports
         return scores | errors | count_work(engine, result)
 
-    batch = sampling.get("batch") or usual_batch(engine)
-    return joined([score(group) for group in task.groups(rows, batch)])
+    batch = sampling.get("batch") or default_batch(engine)
+    return concatenate([score(group) for group in task.groups(rows, batch)])
 
 
 def short_horizons(steps: Sequence[int], future: int) -> list[int]:
@@ -203,8 +203,8 @@ def score_windows(
             errors.append(metrics.frame_norms(error / np.reshape(spec.std, (-1, 1, 1))))
         return {"window_uncertainty": np.hstack(uncertainty), "window_error": np.hstack(errors)}
 
-    batch = sampling.get("batch") or usual_batch(engine)
-    return joined([score(group) for group in task.groups(rows, batch)])
+    batch = sampling.get("batch") or default_batch(engine)
+    return concatenate([score(group) for group in task.groups(rows, batch)])
 
 
 def window_id(row: int, start: int) -> int:

@@ -12,8 +12,8 @@ from runtime.scores.scoring import Scores
 MEANS = ("rel_l2", "vrmse", "t_above_0_9", "spectrum_distance")
 
 
-def rank(scores: Scores, error: str = "rel_l2") -> tuple[int, float]:
-    """Lower is better. No accuracy makes up for a trajectory that diverged."""
+def sort_key(scores: Scores, error: str = "rel_l2") -> tuple[int, float]:
+    """Orders results from the best. No accuracy makes up for a trajectory that diverged."""
     return int(np.isnan(scores[error]).sum()), estimates.mean(scores[error]).value or 0
 
 
@@ -29,7 +29,7 @@ def uncertainty_error_correlation(scores: Scores) -> Estimate:
     return estimates.pooled(estimates.pearson, window_moments(scores))
 
 
-def of_trust(trusted: np.ndarray, errors: np.ndarray, tolerance: float) -> dict[str, Estimate]:
+def trust_shares(trusted: np.ndarray, errors: np.ndarray, tolerance: float) -> dict[str, Estimate]:
     """Of frames (trajectory, time). Those well within the tolerance are under half of it."""
     within, well_within = errors <= tolerance, errors < tolerance / 2
 
@@ -43,7 +43,7 @@ def of_trust(trusted: np.ndarray, errors: np.ndarray, tolerance: float) -> dict[
     }
 
 
-def of_withheld(withheld: np.ndarray) -> dict[str, int]:
+def count_withheld(withheld: np.ndarray) -> dict[str, int]:
     """From the reasons (trajectory, time), how many trajectories lost trust for each."""
     counts = np.bincount(withheld[:, -1], minlength=len(Withheld))
     return {why.name.lower(): int(counts[why]) for why in Withheld if why and counts[why]}

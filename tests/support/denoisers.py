@@ -13,7 +13,7 @@ from runtime import Calibration, Engine, Spec
 from runtime.backends import graph
 from runtime.backends.cpu import view
 from runtime.engine.spec import KEY
-from runtime.engine.trust import MISS_MEASURES
+from runtime.engine.trust import HINDCAST_MEASURES
 
 # A frame of 2·7·43 values is no multiple of 4, and gives the 512 lanes unequal shares.
 SPEC = Spec((7, 43), ("a", "b"), context=2, future=5, mean=(0.5, -3.0), std=(0.25, 2.0))
@@ -22,7 +22,9 @@ CAUSAL = dataclasses.replace(SPEC, causal=True)
 
 def lenient(*fields, channels=2, **named):
     """A calibration under which every hindcast passes."""
-    return Calibration(*fields, **named, hindcast_limits=(1e30,) * len(MISS_MEASURES) * channels)
+    return Calibration(
+        *fields, **named, hindcast_limits=(1e30,) * len(HINDCAST_MEASURES) * channels
+    )
 
 
 def write_bare_engine(path, spec=SPEC, **extra):

@@ -346,7 +346,7 @@ def test_bad_settings_are_refused(toy, settings, message):
 
 
 def test_an_output_too_large_for_memory_is_refused(toy):
-    with pytest.raises(InputError, match="ask for fewer, or stream"):
+    with pytest.raises(InputError, match="ask for fewer, or use"):
         toy.rollout(contexts(1000), 10**8)
 
 

@@ -78,7 +78,7 @@ def test_other_files_are_named_for_what_they_are(small, tmp_path):
     onnx.save(onnx.ModelProto(ir_version=9), tmp_path / "plain.onnx")
     np.save(tmp_path / "data.npy", np.zeros(3))
     for name, message in {
-        "model.safetensors": "weights alone; build an engine",
+        "model.safetensors": "file of weights; build an engine",
         "plain.onnx": "no 'diffusion_rollout' metadata",
         "data.npy": "did not write it",
         "missing.plan": "No such file",

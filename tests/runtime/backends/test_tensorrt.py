@@ -139,7 +139,7 @@ def test_either_causal_plan_passes_its_trial(world, cached, monkeypatch, tmp_pat
 def test_a_cache_that_does_not_fit_is_refused(causal, changes):
     assert causal.load().row_bytes == ROW_BYTES + 4 * 2 * 30 * 32
     causal.shapes |= changes
-    with pytest.raises(EngineError, match="the plan's tensors are"):
+    with pytest.raises(EngineError, match="inputs and outputs do not match"):
         causal.load()
 
 
@@ -234,7 +234,7 @@ def test_a_gpu_that_the_library_cannot_serve_is_not_told_to_build_with_it(world,
 
 def test_tensors_that_differ_from_the_metadata_are_refused(world):
     world.shapes["v"] = (-1, 4, 2, 12, 20)
-    with pytest.raises(EngineError, match="the plan's tensors are"):
+    with pytest.raises(EngineError, match="inputs and outputs do not match"):
         world.load()
 
 

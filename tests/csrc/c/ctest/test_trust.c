@@ -76,7 +76,7 @@ static void a_forked_child_runs_on_the_cpu_and_is_told_why_not_on_a_gpu(void) {
 void run_tests(void) {
   check_untrusted("[1e6,", "[1e-6,", DRO_WITHHELD_HINDCAST, "hindcast");
   check_untrusted("hindcast_limits", "unknown", DRO_WITHHELD_OLD_CALIBRATION, "calibrate it again");
-  check_untrusted("error_gain", "unknown", DRO_WITHHELD_UNCALIBRATED, "no trust fit");
+  check_untrusted("error_gain", "unknown", DRO_WITHHELD_UNCALIBRATED, "not been calibrated");
   pushed_frames_are_hindcast_too();
   a_forked_child_runs_on_the_cpu_and_is_told_why_not_on_a_gpu();
 }
