@@ -1,6 +1,5 @@
 """Train the accuracy benchmark's rival: neuraloperator's FNO, at about 3 million parameters."""
 
-import argparse
 import dataclasses
 import json
 import math
@@ -133,7 +132,7 @@ def train(model: Fno, examples: Examples, minutes: float, device: torch.device) 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.fno", description=__doc__)
+    parser = cli.parser("benchmarks.fno", __doc__)
     add = parser.add_argument
     add("--data", type=Path, required=True, help="trajectories of a periodic system")
     add("--output", type=Path, required=True, help="a .safetensors file")

@@ -1,6 +1,5 @@
 """Time each Triton kernel of dit.kernels against the same work in PyTorch's fp16 libraries."""
 
-import argparse
 import functools
 import json
 import warnings
@@ -164,7 +163,7 @@ def as_table(report: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.kernels", description=__doc__)
+    parser = cli.parser("benchmarks.kernels", __doc__)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument(
         "--rehearse", action="store_true", help="run a tiny model on the CPU, and report no times"

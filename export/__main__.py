@@ -1,13 +1,12 @@
 """Build an engine, the file that makes forecasts, from a checkpoint or a bundled model."""
 
-import argparse
 from pathlib import Path
 
 from runtime import bundled, cli, files
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m export", description=__doc__)
+    parser = cli.parser("export", __doc__)
     add = parser.add_argument
     add(
         "model", help=f"a .safetensors checkpoint, or a bundled model: {', '.join(bundled.names())}"

@@ -113,7 +113,7 @@ def calibrate(checkpoint: Checkpoint, args: argparse.Namespace) -> Calibration:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m export.calibrate", description=__doc__)
+    parser = cli.parser("export.calibrate", __doc__)
     add = parser.add_argument
     add("model", type=Path, help="a .safetensors checkpoint; the calibration is written into it")
     add_data_arguments(parser)

@@ -31,6 +31,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
     model = onnx.load_from_string(bytes(_core.EngineFile(bytes(path)).data))
     entries = {entry.key: entry.value for entry in model.metadata_props}
     if checkpoints.KEY not in entries:
-        raise EngineError(f"{path} holds no checkpoint, since `python -m export` did not write it")
+        raise EngineError(
+            f"{path} holds no checkpoint, since `diffusion-rollout export` did not write it"
+        )
     weights = {t.name: torch.tensor(numpy_helper.to_array(t)) for t in model.graph.initializer}
     return Checkpoint.restore(entries[checkpoints.KEY], weights)

@@ -1,37 +1,25 @@
-"""Adaptive rollouts of diffusion-model PDE surrogates."""
+"""Adaptive rollouts of diffusion-model PDE surrogates.
 
-from runtime import interrupts  # noqa: F401  (first, since the other imports take time)
-from runtime.engine.controller import Engine
-from runtime.engine.meaning import Meaning
-from runtime.engine.results import Result, Settings, Window
-from runtime.engine.spec import Calibration, Spec, probe_input
-from runtime.engine.stream import Piece, State
-from runtime.engine.trust import OldCalibrationWarning, Withheld
-from runtime.errors import DeviceError, DivergedError, EngineError, InputError, RolloutError
-from runtime.readers import Trajectories, read
-from runtime.runs.run import forecast
-from runtime.runs.tally import Tally
+The public names are listed in `runtime.api`. They are imported on first use, so that
+`diffusion-rollout --help` waits for no library.
+"""
 
-__all__ = [
-    "Calibration",
-    "DeviceError",
-    "DivergedError",
-    "Engine",
-    "EngineError",
-    "InputError",
-    "Meaning",
-    "OldCalibrationWarning",
-    "Piece",
-    "Result",
-    "RolloutError",
-    "Settings",
-    "Spec",
-    "State",
-    "Tally",
-    "Trajectories",
-    "Window",
-    "Withheld",
-    "forecast",
-    "probe_input",
-    "read",
-]
+import importlib.util
+from typing import TYPE_CHECKING
+
+from runtime import interrupts  # noqa: F401  (before any import that takes time)
+
+if TYPE_CHECKING:
+    from runtime.api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        if name.isidentifier() and importlib.util.find_spec(f"runtime.{name}"):
+            return importlib.import_module(f"runtime.{name}")
+        api = importlib.import_module("runtime.api")
+        if name not in (*api.__all__, "__all__"):
+            raise AttributeError(f"module 'runtime' has no attribute {name!r}")
+        return getattr(api, name)
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *globals()})

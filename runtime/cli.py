@@ -11,7 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from runtime import interrupts
+from runtime import commands, extras, interrupts
 from runtime.engine.trust import OldCalibrationWarning
 from runtime.errors import RolloutError
 
@@ -23,11 +23,16 @@ class Terminated(KeyboardInterrupt):
     """SIGTERM, as a scheduler sends when the time is up."""
 
 
+def parser(module: str, description: str | None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(commands.usage_name(module), description=description)
+
+
 def run(main: Callable[[], None]) -> None:
     try:
         interrupts.imports_are_done()
         # The commands' own summaries say so.
-        with warnings.catch_warnings(action="ignore", category=OldCalibrationWarning):
+        quiet = warnings.catch_warnings(action="ignore", category=OldCalibrationWarning)
+        with quiet, interrupts.quiet_if_output_closes():
             main()
     except (Exception, KeyboardInterrupt) as error:
         if not isinstance(_cause(error), RolloutError | OSError | MemoryError | KeyboardInterrupt):
@@ -88,7 +93,8 @@ def needs_extra(extra: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         sys.exit(
-            f"error: {error.name} is not installed. Install the extra: pip install '.[{extra}]'"
+            f"error: {error.name} is not installed. To install what this needs (the '{extra}' "
+            f"extra), run: {extras.install_command(extra)}"
         )
 
 

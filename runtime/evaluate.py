@@ -114,7 +114,7 @@ def print_report(found: dict[str, Any]) -> None:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m runtime.evaluate", description=__doc__)
+    parser = cli.parser("runtime.evaluate", __doc__)
     scoring.add_data_arguments(parser)
     options.add_arguments(parser)
     parser.add_argument(

@@ -153,7 +153,7 @@ def show(report: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m runtime.info", description=__doc__)
+    parser = cli.parser("runtime.info", __doc__)
     add = parser.add_argument
     add(
         "file",

@@ -2,13 +2,14 @@
 
 import argparse
 import json
+import shlex
 import sys
 import time
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from runtime import Engine, InputError, _core, bundled, cli, files, options, readers
+from runtime import Engine, InputError, _core, bundled, cli, extras, files, options, readers
 from runtime.engine.controller import DEFAULT_FRAMES
 from runtime.engine.trust import Withheld
 from runtime.plots import PlotData
@@ -20,15 +21,16 @@ from runtime.writers import Unfinished
 
 PLOT_SUFFIXES = (".png", ".gif", ".svg", ".pdf")
 FAST_ENGINE = """This machine has a GPU, and this run does not use it. For the fast engine:
-  pip install '.[export]' && python -m export {model} --output dit.kernels
+  {install}
+  diffusion-rollout export {model} --output dit.kernels
 and then pass --engine dit.kernels"""
 OLD_CALIBRATION = """An earlier release calibrated this engine, so it trusts no frame.
-To keep its frames and regain trust, run python -m export.calibrate --keep-rule on its checkpoint,
-with data that it was not trained on, and export it again."""
+To get trusted frames again, with the same forecasts, run diffusion-rollout calibrate --keep-rule
+on its checkpoint, with data that it was not trained on. Then export it again."""
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m runtime.rollout", description=__doc__)
+    parser = cli.parser("runtime.rollout", __doc__)
     add, file = parser.add_argument, dict[str, Any](type=Path, metavar="FILE")
     count = dict[str, Any](type=cli.positive, metavar="N")
     add("--input", **file, help=readers.HELP)
@@ -83,7 +85,7 @@ def advise(args: argparse.Namespace, run: Run, note: str) -> None:
         steps = f"it takes fixed steps of {engine.spec.future} and " if fixed else "it "
         notes.append(
             f"This engine is not calibrated for {ddim_steps} DDIM steps, so {steps}trusts no "
-            "frame. To find τ, run python -m export.calibrate on its checkpoint."
+            "frame. To find τ, run diffusion-rollout calibrate on its checkpoint."
         )
     elif engine.withheld(ddim_steps) == Withheld.OLD_CALIBRATION:
         notes.append(OLD_CALIBRATION)
@@ -92,7 +94,8 @@ def advise(args: argparse.Namespace, run: Run, note: str) -> None:
     elif args.ensemble > 1 and args.output.suffix.lower() == ".npy":
         notes.append("A .npy file holds the members alone; .npz, .h5 and .nc add mean and spread.")
     if engine.device == "cpu" and not args.device and _core.has_gpu():
-        notes.append(FAST_ENGINE.format(model=args.engine))
+        install = extras.install_command("export")
+        notes.append(FAST_ENGINE.format(install=install, model=shlex.quote(args.engine)))
     for note in notes:
         print(note, file=sys.stderr)
 

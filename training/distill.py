@@ -62,7 +62,7 @@ def sampling_of(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m training.distill", description=__doc__)
+    parser = cli.parser("training.distill", __doc__)
     add = parser.add_argument
     add("model", type=Path, help="a checkpoint, which is left as it is")
     add("--ddim-steps", type=int, choices=(1, 2), default=1, help="default: %(default)s")

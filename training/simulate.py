@@ -1,6 +1,5 @@
 """Simulate trajectories of a PDE, to train or test on."""
 
-import argparse
 import itertools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -67,7 +66,7 @@ def stream(path: Path, trajectories: Iterator[np.ndarray], count: int) -> tuple[
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m training.simulate", description=__doc__)
+    parser = cli.parser("training.simulate", __doc__)
     parser.add_argument("pde", choices=SIMULATORS)
     parser.add_argument("--output", type=Path, required=True, help="a .npy or .npz file")
     parser.add_argument("--trajectories", type=cli.positive, default=100, help="default: 100")

@@ -13,7 +13,7 @@ with cli.needs_extra("export"):
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m training.train", description=__doc__)
+    parser = cli.parser("training.train", __doc__)
     add, default = parser.add_argument, "default: %(default)s"
     add("--preset", choices=PRESETS, default="tokens-640", help=default)
     add("--mask", choices=("full", "causal"), help="default: full, or causal in a system's preset")

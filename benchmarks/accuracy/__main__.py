@@ -29,7 +29,7 @@ ONE_ENGINE_ONLY = ("input", "validation", "baseline", "baseline_model", "fno", "
 
 
 def parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
+    parser = cli.parser("benchmarks.accuracy", __doc__)
     default = "default: %(default)s"
     add = parser.add_argument_group("models").add_argument
     add("--engine", nargs="+", metavar="FILE", help="default: each system's bundled model")

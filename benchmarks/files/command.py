@@ -178,7 +178,7 @@ def markdown(rows: list[Row]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.files", description=__doc__)
+    parser = cli.parser("benchmarks.files", __doc__)
     add, usual = parser.add_argument, "default: %(default)s"
     add("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="default: all")
     add("--folder", type=Path, default=Path(), help="on the disk to measure; default: this one")

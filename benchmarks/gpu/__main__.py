@@ -33,7 +33,7 @@ def minutes(text: str) -> float:
 
 
 def parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parser = cli.parser("benchmarks.gpu", __doc__)
     add = parser.add_argument
     add(
         "--output",

@@ -36,7 +36,7 @@ UNTIMED = ("shape", "trajectories", "contender", "ours", "windows", "error", "fa
 def race(stage: Stage) -> None:
     _device(stage)
     stage.record(
-        "dit.plan", NOT_RUN, "it builds for minutes; python -m benchmarks.rollout times it"
+        "dit.plan", NOT_RUN, "it builds for minutes; diffusion-rollout benchmark rollout times it"
     )
     _race(stage, engines.build_missing(stage, stage.shapes), tuned=False)
 

@@ -107,7 +107,8 @@ class Process:
 class Worker(Process):
     def __init__(self, job: Job, timeout: float) -> None:
         request = json.dumps(dataclasses.asdict(job))
-        super().__init__([sys.executable, "-m", "benchmarks.harness.worker", request], job, timeout)
+        command = [sys.executable, "-P", "-m", "benchmarks.harness.worker", request]
+        super().__init__(command, job, timeout)
         self.ready = False
 
     def wait_until_ready(self) -> None:

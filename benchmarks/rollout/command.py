@@ -45,7 +45,7 @@ def seconds(text: str) -> float:
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.rollout", description=__doc__)
+    parser = cli.parser("benchmarks.rollout", __doc__)
     add = parser.add_argument
     add("--quick", action="store_true", help="fewer cases and shorter timings, in five minutes")
     add("--device", choices=("cpu", "cuda"), help="default: the first visible GPU, if there is one")
@@ -109,7 +109,7 @@ def check_ddim_steps(subject: TimedModel) -> None:
     if subject.spec.ddim_steps_fixed:
         raise InputError(
             f"{subject.name} takes S = {subject.spec.ddim_steps} alone, and all sides here take "
-            f"{DDIM_STEPS}; time it with python -m benchmarks.accuracy --tables speed"
+            f"{DDIM_STEPS}; time it with diffusion-rollout benchmark accuracy --tables speed"
         )
 
 

@@ -14,7 +14,7 @@
 namespace dro {
 namespace {
 
-constexpr char kRebuild[] = "build it here with `python -m export MODEL --output dit.plan`";
+constexpr char kRebuild[] = "build it here with `diffusion-rollout export MODEL --output dit.plan`";
 
 // The errors that TensorRT has logged on this thread since the last `check`.
 thread_local char logged[640];

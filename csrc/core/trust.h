@@ -29,7 +29,8 @@ inline const char* describe(Withheld reason) {
       "the frames hold values far outside the range of the training data",
       "the engine has not been calibrated on data that is new to its model, at this number of DDIM "
       "steps",
-      "an earlier release calibrated the engine; calibrate it again with export.calibrate",
+      "an earlier release calibrated the engine; calibrate it again with `diffusion-rollout "
+      "calibrate`",
       "an earlier release began the rollout, and did not check its observed frames",
   };
   return kTexts[int(reason)];

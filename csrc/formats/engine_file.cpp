@@ -59,7 +59,7 @@ EngineFile::EngineFile(const std::string& path) : path(path) {
 void EngineFile::read() {
   std::error_code error;
   const uintmax_t size = std::filesystem::file_size(path, error);
-  if (error) fail(Fault::engine, error.message(), "; `python -m export` builds engines");
+  if (error) fail(Fault::engine, error.message(), "; `diffusion-rollout export` builds engines");
   if (size >= kMaxFileSize)
     fail(Fault::engine, "it is 2 GiB or larger, which no engine is; check the path");
   data.resize(size);
@@ -81,7 +81,8 @@ void EngineFile::find_metadata() {
     const Json* entries = tensors_.find("__metadata__");
     if (!entries || !entries->find(kKey)) {
       fail(Fault::engine,
-           "it is a checkpoint or another file of weights; build an engine with `python -m export ",
+           "it is a checkpoint or another file of weights; build an engine with `diffusion-rollout "
+           "export ",
            path, " --output dit.onnx`");
     }
     text = (*entries)[kKey].string();
@@ -92,7 +93,7 @@ void EngineFile::find_metadata() {
     kind = EngineKind::plan;
     text = bytes.substr(start);
   } else {
-    fail(Fault::engine, "it is damaged, or `python -m export` did not write it");
+    fail(Fault::engine, "it is damaged, or `diffusion-rollout export` did not write it");
   }
   metadata = Json::read_front(text);
   metadata_text = text;

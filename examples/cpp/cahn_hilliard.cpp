@@ -98,7 +98,7 @@ void check_fit(const dr::Engine& engine) {
     return;
   }
   throw std::invalid_argument("the engine does not fit this solver: " + reason +
-                              ".\nExport one that does: python -m export cahn-hilliard "
+                              ".\nExport one that does: diffusion-rollout export cahn-hilliard "
                               "--output dit.onnx");
 }
 
@@ -159,7 +159,7 @@ void compare(const Options& options) {
   if (!calibration) {
     std::printf(
         "\nNo hybrid: the engine is not calibrated for %d DDIM steps, so it trusts no frame.\n"
-        "Run python -m export.calibrate on its checkpoint, and export it again.\n",
+        "Run diffusion-rollout calibrate on its checkpoint, and export it again.\n",
         options.ddim_steps ? options.ddim_steps : engine.info().ddim_steps);
     return;
   }

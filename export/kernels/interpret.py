@@ -102,7 +102,7 @@ class Interpreter:
 
     def __enter__(self) -> Self:
         self._process = subprocess.Popen(
-            [sys.executable, "-c", f"import {__name__} as module; module._serve()"],
+            [sys.executable, "-P", "-c", f"import {__name__} as module; module._serve()"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)},

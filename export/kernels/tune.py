@@ -1,6 +1,5 @@
 """Find the fastest tile settings for this GPU, and write them into export/kernels/tiles.json."""
 
-import argparse
 import itertools
 import json
 import math
@@ -63,7 +62,7 @@ class Timings:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m export.kernels.tune", description=__doc__)
+    parser = cli.parser("export.kernels.tune", __doc__)
     parser.add_argument(
         "--rehearse",
         action="store_true",

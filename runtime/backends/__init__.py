@@ -17,7 +17,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Protocol
 
-from runtime import _core
+from runtime import _core, extras
 from runtime.errors import DeviceError, EngineError, InputError
 
 ONNX_BACKENDS = ("onnxruntime", "openvino")
@@ -73,7 +73,7 @@ def load(
         if device.is_gpu:
             raise DeviceError("OpenVINO runs on the CPU only; use the onnxruntime back end")
         if not has_openvino:
-            raise EngineError("OpenVINO is not installed; pip install '.[openvino]'")
+            raise EngineError(f"OpenVINO is not installed; {extras.install_command('openvino')}")
         from runtime.backends.openvino import OpenVino
 
         return OpenVino(file, device, threads)

@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from runtime import _core, bundled
+from runtime import _core, bundled, extras
 from runtime.backends import tensorrt
 from runtime.engine.controller import Engine
 from runtime.errors import EngineError, RolloutError
@@ -44,7 +44,8 @@ def _openvino() -> str:
     try:
         module = importlib.import_module("runtime.backends.openvino")
     except ModuleNotFoundError as error:
-        raise EngineError(f"{error.name} is not installed; pip install '.[openvino]'") from error
+        remedy = extras.install_command("openvino")
+        raise EngineError(f"{error.name} is not installed; {remedy}") from error
     return f"version {module.ov.__version__.partition('-')[0]}"
 
 

@@ -26,14 +26,14 @@ T = TypeVar("T")
 FULL, RTX = "tensorrt", "tensorrt_rtx"
 TITLES = {FULL: "TensorRT", RTX: "TensorRT-RTX"}
 INSTALL = {
-    FULL: "pip install '.[tensorrt]' (with a CUDA 12 driver, pip install 'tensorrt-cu12>=11')",
+    FULL: "pip install 'tensorrt>=11' (with a CUDA 12 driver, pip install 'tensorrt-cu12>=11')",
     RTX: "pip install tensorrt-rtx (with a CUDA 12 driver, tensorrt-rtx-cu12)",
 }
 # TensorRT-RTX also knows sm_75, but has no fp32 products there, and the graph needs some.
 RTX_ARCHS = ("sm_80", "sm_86", "sm_89", "sm_120", "sm_121")
 # The oldest compute capabilities that our core, full TensorRT and our Triton kernels support.
 OLDEST_FOR_THE_CORE, OLDEST_FOR_TENSORRT, OLDEST_FOR_KERNELS = 70, 75, 80
-REBUILD = "Build it here with: python -m export MODEL --output dit.plan"
+REBUILD = "Build it here with: diffusion-rollout export MODEL --output dit.plan"
 
 # A plan with a cache has a profile for each pass. The first writes it, and the second reads it.
 ENCODE, DENOISE = 0, 1

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any, NoReturn
 
-from runtime import _core, cli
+from runtime import _core, cli, extras
 from runtime.errors import InputError
 from runtime.runs.ranks import ALONE, Ranks
 
@@ -111,7 +111,7 @@ def _connect(size: int | None, args: argparse.Namespace) -> Ranks:
             return ALONE
         raise InputError(
             f"this is one of {size} or more ranks, which need mpi4py to share the work "
-            f"({str(error).partition(chr(10))[0]}); pip install '.[mpi]', {alone}"
+            f"({str(error).partition(chr(10))[0]}); run {extras.install_command('mpi')}, {alone}"
         ) from error
     world = MPI.COMM_WORLD
     if world.size == 1 and size is None:

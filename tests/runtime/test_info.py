@@ -36,7 +36,7 @@ def test_it_says_which_back_ends_work_and_why_not(monkeypatch):
     monkeypatch.setitem(sys.modules, "runtime.backends.openvino", None)
     found = {row["name"]: row for row in report()["backends"]}
     assert [name for name, row in found.items() if row["works"]] == ["ONNX Runtime CPU"]
-    assert "'.[openvino]'" in found["OpenVINO"]["detail"]
+    assert "pip install 'openvino>=" in found["OpenVINO"]["detail"]
     assert "no NVIDIA driver" in found["Triton kernels"]["detail"]
     assert "no NVIDIA driver" in succeed(INFO).out
 
@@ -48,7 +48,7 @@ def test_a_gpu_is_named(monkeypatch):
     monkeypatch.setattr("runtime.backends.tensorrt.installed", lambda name: False)
     found = {finding.name: finding for finding in survey()}
     assert (found["Triton kernels"].works, found["Triton kernels"].detail) == (True, "H100, sm_90")
-    assert "'.[tensorrt]'" in found["TensorRT"].detail
+    assert "pip install 'tensorrt>=" in found["TensorRT"].detail
 
 
 def test_every_kind_of_engine_is_described_without_a_gpu(small, small_onnx, tmp_path):
@@ -96,7 +96,7 @@ def test_mistakes_are_named(small, tmp_path):
     (tmp_path / "table.csv").write_text("1,2\n")
     assert "--axes time,x,y" in refusal(INFO, "cube.npy")
     assert report("cube.npy", "--axes=time,x,y")["data"]["shape"] == [1, 8, 1, 8, 8]
-    assert "python -m export" in refusal(INFO, "model.safetensors")
+    assert "diffusion-rollout export" in refusal(INFO, "model.safetensors")
     assert "neither an engine nor" in refusal(INFO, "table.csv")
     assert "cahn-hilliard" in refusal(INFO, "nothing")
 

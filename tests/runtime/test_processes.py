@@ -16,7 +16,7 @@ from export import calibrate
 from runtime import Calibration, InputError, files, memory
 from tests.support.commands import refusal, succeed
 from tests.support.models import random_context
-from tests.support.paths import ROOT
+from tests.support.paths import ROOT, SCRIPT
 from training.checkpoint import Checkpoint
 from training.trainer import Trainer
 
@@ -161,16 +161,19 @@ sys.addaudithook(interrupt)
 @pytest.mark.parametrize(
     ("command", "library"),
     [
-        (["runtime.rollout"], "numpy"),
-        (["training.simulate"], "numpy"),
-        (["training.train"], "torch"),
-        (["export.calibrate"], "torch"),
-        (["export", "gray-scott", "--output=dit.onnx"], "torch"),
+        (["-m", "runtime.rollout"], "numpy"),
+        (["-m", "training.simulate"], "numpy"),
+        (["-m", "training.train"], "torch"),
+        (["-m", "export.calibrate"], "torch"),
+        (["-m", "benchmarks.files"], "numpy"),
+        ([SCRIPT, "rollout"], "numpy"),
+        ([SCRIPT, "train"], "torch"),
+        (["-m", "export", "gray-scott", "--output=dit.onnx"], "torch"),
     ],
 )
 def test_ctrl_c_during_imports_ends_in_a_word(command, library):
     Path("sitecustomize.py").write_text(INTERRUPTING)
-    run = python("-m", *command, LIBRARY=library)
+    run = python(*command, LIBRARY=library)
     assert (run.returncode, run.stderr) == (130, "interrupted\n")
 
 

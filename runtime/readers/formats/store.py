@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from runtime.errors import InputError, RolloutError
+from runtime.extras import install_command
 
 Index = tuple[slice, ...]
 EMPTY_UNITS = "_EmptyUnits"  # our attribute for what release 0.3 made of a units of no length
@@ -91,8 +92,8 @@ def blame(path: Path) -> Iterator[None]:
     except (RolloutError, MemoryError, FileNotFoundError, PermissionError):
         raise
     except ModuleNotFoundError as error:
-        extra = "'.[zarr]'" if error.name == "zarr" else error.name
-        raise InputError(f"reading {path} needs {error.name}: pip install {extra}") from error
+        remedy = install_command("zarr") if error.name == "zarr" else f"pip install {error.name}"
+        raise InputError(f"reading {path} needs {error.name}: {remedy}") from error
     except BlockingIOError as error:
         raise InputError(f"{path} is open for writing; close it there, or wait") from error
     except Exception as error:

@@ -426,7 +426,7 @@ for name in ("a.npy", "a.nc"):
 def test_a_missing_library_names_its_extra(data, monkeypatch):
     dataset(data, "uv").to_zarr("a.zarr")
     monkeypatch.setitem(sys.modules, "zarr", None)
-    assert "pip install '.[zarr]'" in refused("a.zarr")
+    assert "pip install 'zarr>=3'" in refused("a.zarr")
 
 
 def test_the_flags_reach_the_rollout(small, small_onnx):

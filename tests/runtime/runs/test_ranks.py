@@ -173,7 +173,7 @@ def test_ranks_that_cannot_reach_each_other_do_not_race(toy, monkeypatch):
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
     monkeypatch.setattr(os, "isatty", lambda descriptor: False)
     monkeypatch.setitem(sys.modules, "mpi4py", None)
-    assert "pip install '.[mpi]'" in refusal(ROLLOUT, *toy.flags, "--output=out.npy")
+    assert "pip install 'mpi4py>=4'" in refusal(ROLLOUT, *toy.flags, "--output=out.npy")
     lonely = SimpleNamespace(MPI=SimpleNamespace(COMM_WORLD=SimpleNamespace(size=1)))
     monkeypatch.setitem(sys.modules, "mpi4py", lonely)
     assert "MPI sees only this one" in refusal(ROLLOUT, *toy.flags, "--output=out.npy")
