@@ -17,7 +17,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Protocol
 
-from runtime import _core
+from runtime import _core, extras
 from runtime.errors import DeviceError, EngineError, InputError
 
 ONNX_BACKENDS = ("onnxruntime", "openvino")
@@ -55,7 +55,10 @@ def load(
     if callable(choice):
         return choice(file, device)
     if choice is not None and (file.kind != "onnx" or choice not in ONNX_BACKENDS):
-        raise InputError(f"the back end is a choice for dit.onnx alone, among {ONNX_BACKENDS}")
+        raise InputError(
+            f"a back end can be chosen only for dit.onnx, and is {' or '.join(ONNX_BACKENDS)}; "
+            f"this is {choice!r}, for dit.{file.kind}"
+        )
     if file.kind == "kernels":
         return None
     if file.kind == "plan":
@@ -70,7 +73,7 @@ def load(
         if device.is_gpu:
             raise DeviceError("OpenVINO runs on the CPU only; use the onnxruntime back end")
         if not has_openvino:
-            raise EngineError("OpenVINO is not installed; pip install '.[openvino]'")
+            raise EngineError(f"OpenVINO is not installed; {extras.install_command('openvino')}")
         from runtime.backends.openvino import OpenVino
 
         return OpenVino(file, device, threads)
