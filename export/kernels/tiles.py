@@ -10,6 +10,7 @@ from typing import Any
 
 import triton
 
+from export.kernels.compact.shape import CompactShape
 from export.kernels.shape import Shape
 from runtime import files
 from training.model import Config, Mask
@@ -24,6 +25,19 @@ REFERENCE_CONFIGS = {
     for suffix, mask in _MASKS.items()
     for name in ("tokens-640", "tokens-2560")
 }
+REFERENCE_CONFIGS["compact"] = Config(
+    compact=True,
+    mask="causal",
+    patch=4,
+    width=128,
+    depth=6,
+    heads=2,
+    mlp_ratio=2,
+    periodic=(True, True),
+    conserved=(0,),
+)
+COMPACT_KINDS = ("stem", "window_attention", "conv_block", "forecast", "perturb", "sample")
+AnyShape = Shape | CompactShape
 
 
 @dataclass(frozen=True)
@@ -36,9 +50,10 @@ class Tiles:
     registers: int | None = None  # a cap that lets more blocks share a multiprocessor
     ahead: bool = False  # load the weights before the inputs are ready: compact/trunk.py
     early: bool = False  # let the next launch start as soon as this one has
+    run: int = 1  # tokens along x that a thread convolves together
 
 
-# Tiles for each of "embed", "attention", "block" and "head".
+# Tiles for each of "embed", "attention", "block" and "head", or of COMPACT_KINDS.
 Settings = dict[str, Tiles]
 
 
@@ -55,6 +70,8 @@ def same_order(one: Tiles, other: Tiles) -> bool:
 
 def candidates(kind: str) -> list[Tiles]:
     """What the tuner tries."""
+    if kind in COMPACT_KINDS:
+        return _compact_candidates(kind)
     blocks = [(16, 4), (16, 8), (32, 4), (32, 8), (64, 4), (128, 8)]
     if kind == "embed":
         return [Tiles(n, 0, warps, stages) for (n, warps), stages in product(blocks, (2, 3))]
@@ -69,6 +86,27 @@ def candidates(kind: str) -> list[Tiles]:
     return found
 
 
+def _compact_candidates(kind: str) -> list[Tiles]:
+    if kind in ("perturb", "sample"):
+        blocks = [(16, 4), (32, 4), (64, 4), (128, 4), (128, 8)]
+        return [Tiles(n, 0, warps, 1, early=n < 64) for n, warps in blocks]
+    small, large = [(16, 4), (16, 8), (16, 16), (32, 8)], [(64, 4), (64, 8), (128, 8)]
+    slices, stages, runs = [32, 64], [1, 2, 3], [1]
+    if kind == "window_attention":
+        small, slices, stages = [(64, 4), (64, 8)], [0], [1, 2]
+    elif kind == "stem":
+        stages = [1]
+    elif kind == "conv_block":
+        runs = [2, 4, 8]
+    return [
+        Tiles(n, slices[-1], warps, 1, ahead=True, early=True, run=run)
+        for (n, warps), run in product(small, {1, runs[0]})
+    ] + [
+        Tiles(n, size, warps, depth, run=run)
+        for (n, warps), size, depth, run in product(large, slices, stages, runs)
+    ]
+
+
 def nearest_first(kind: str, in_use: list[Tiles]) -> list[Tiles]:
     """The settings in use, and then the candidates, by how many fields they change."""
 
@@ -78,8 +116,16 @@ def nearest_first(kind: str, in_use: list[Tiles]) -> list[Tiles]:
     return list(dict.fromkeys(in_use + sorted(candidates(kind), key=distance)))
 
 
-def fallbacks(kind: str, first: Tiles, shape: Shape) -> list[Tiles]:
+def fallbacks(kind: str, first: Tiles, shape: AnyShape) -> list[Tiles]:
     """`first` and then ever leaner settings, for a model with which it spills or does not fit."""
+    if isinstance(shape, CompactShape):
+        sizes = [(64, 4), (64, 8)] + [(32, 8), (16, 8)] * (kind != "window_attention")
+        leaner = [
+            Tiles(n, size * bool(first.slice), warps, min(stages, first.stages), run=min(first.run, 2))
+            for (n, warps), (size, stages) in product(sizes, [(64, 2), (32, 1)])
+            if n <= first.tokens
+        ]
+        return list(dict.fromkeys([first, *leaner]))
     options = product([(128, 8), (64, 4), (64, 8), (32, 8)], [(64, 3), (32, 2), (32, 1)])
     found = [first] + [
         Tiles(n, 0 if kind == "embed" else size, warps, stages, park=kind != "embed")
@@ -90,13 +136,18 @@ def fallbacks(kind: str, first: Tiles, shape: Shape) -> list[Tiles]:
     return [each for each in found if each.tokens * columns <= 64 * 32 * each.warps]
 
 
-def nearest_reference(shape: Shape) -> str:
+def shape_of(config: Config) -> AnyShape:
+    return CompactShape.of(config) if config.compact else Shape.of(config)
+
+
+def nearest_reference(shape: AnyShape) -> str:
     """The name of the table's entry that serves this shape."""
-    names = [n for n, each in REFERENCE_CONFIGS.items() if (each.mask == "causal") == shape.causal]
+    family = isinstance(shape, CompactShape), shape.causal
+    names = [n for n, c in REFERENCE_CONFIGS.items() if (c.compact, c.mask == "causal") == family]
     return min(names, key=lambda n: abs(REFERENCE_CONFIGS[n].tokens - shape.tokens))
 
 
-def look_up(shape: Shape, arch: str) -> tuple[dict[int, Settings], bool]:
+def look_up(shape: AnyShape, arch: str) -> tuple[dict[int, Settings], bool]:
     """The settings for each least number of rows, from the nearest reference of that mask.
 
     The flag says whether a GPU has checked them with this very shape and compiler.
@@ -109,12 +160,12 @@ def look_up(shape: Shape, arch: str) -> tuple[dict[int, Settings], bool]:
         for key in ("few_rows", "many_rows")
     )
     tuned = own is not None and own["triton"] == triton.__version__
-    checked = tuned and shape == Shape.of(REFERENCE_CONFIGS[name])
+    checked = tuned and shape == shape_of(REFERENCE_CONFIGS[name])
     # With a threshold of one row, the second entry replaces the first.
     return {1: few, triton.cdiv(entry["many_from_tokens"], _step_tokens(shape)): many}, checked
 
 
-def table_entry(variants: dict[int, Settings], shape: Shape, gpu: str | None) -> dict[str, Any]:
+def table_entry(variants: dict[int, Settings], shape: AnyShape, gpu: str | None) -> dict[str, Any]:
     """The inverse of `look_up`, for settings tuned on `gpu`, or with None in a rehearsal."""
     few, many = (
         {kind: dataclasses.asdict(tiles) for kind, tiles in variants[rows].items()}
@@ -143,6 +194,8 @@ def table_text(table: dict[str, Any]) -> str:
     return re.sub(r"{\s+([^{}]+?)\s+}", lambda m: "{" + " ".join(m[1].split()) + "}", text) + "\n"
 
 
-def _step_tokens(shape: Shape) -> int:
-    """Those of one row that a step works on."""
+def _step_tokens(shape: AnyShape) -> int:
+    """Those of one row that a step works on, or of one trajectory in a compact model's trunk."""
+    if isinstance(shape, CompactShape):
+        return shape.tokens
     return shape.tokens - shape.context_tokens if shape.causal else shape.tokens

@@ -20,7 +20,7 @@ from export.kernels.compiler import Compiled, Kernel, compile_kernel
 from export.kernels.engine import variants_for
 from export.kernels.interpret import Interpreter
 from export.kernels.tiles import Settings, Tiles
-from export.kernels.trial import REHEARSAL_ARCH, REHEARSAL_CONFIG, Trial, gpu_arch
+from export.kernels.trial import REHEARSAL_ARCH, REHEARSAL_CONFIG, SAMPLES, Trial, gpu_arch
 from runtime import cli
 from runtime.errors import EngineError, RolloutError
 
@@ -96,6 +96,8 @@ def tune(trial: Trial, jobs: int, deadline: float = math.inf) -> Tuned:
     start, choices = compile_choices(trial, jobs, 3 if rehearsal else None, _part(deadline, 2))
     rows = REHEARSAL_ROWS if rehearsal else ROWS
     variants, timings = search_apart(trial, start, choices, rows, deadline)
+    if trial.model.config.compact:  # its trunk, which takes the time, counts trajectories
+        variants = {max(count // SAMPLES, 1): each for count, each in variants.items()}
     gpu = None if rehearsal else torch.cuda.get_device_name()
     in_use = variants_for(trial.network, trial.arch).values()
     old = {_title(*pair) for settings in in_use for pair in settings.items()}

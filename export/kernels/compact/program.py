@@ -8,6 +8,7 @@ from triton import cdiv
 from export.kernels.archs import HOPPER
 from export.kernels.compact.shape import CompactShape
 from export.kernels.program import Args, Json, Launch, PackedModel
+from export.kernels.shape import round_up
 from export.kernels.tiles import Settings
 
 _MODULES = {"window_attention": "windows", "perturb": "tail", "sample": "tail"}
@@ -40,7 +41,8 @@ class PackedCompact(PackedModel[CompactShape]):
             size = max(tiles.tokens, shape.window) if module == "windows" else tiles.tokens
             options = {"SHAPE": shape, "TILE": size, "SLICE": tiles.slice}
             options |= {"STAGES": tiles.stages, "AHEAD": tiles.ahead, "EARLY": tiles.early}
-            options["SWEEP"] = min(max(4 * 32 * tiles.warps // shape.width, 1), size)
+            options["SWEEP"] = min(max(4 * 32 * tiles.warps // shape.width, 1), size // tiles.run)
+            options["RUN"] = tiles.run
             kernel = self.kernel(f"compact.{module}.{kind}", args, tiles, OVERLAP=arch == HOPPER)
             kernel.constants.update(
                 {name: options[name] for name in kernel.function.arg_names if name in options}
@@ -57,15 +59,16 @@ class PackedCompact(PackedModel[CompactShape]):
         h, other = "buffer:h_0", "buffer:h_1"
         stem = _tensors("stem_gains stem stem_ahead stem_bias places")
         yield launch("stem", ("context", h, *stem), shape.tokens)
+        in_runs = round_up(shape.corners_x, settings["conv_block"].run) * shape.corners_y
         for index, shift in enumerate(self.shifts):
             if shift is not None:
-                layers = _tensors("qkv qkv_bias projection projection_bias", f"{index}.")
+                layers = _tensors("attention qkv_bias projection_bias", f"{index}.")
                 slots = shape.windows_x * shape.windows_y * shape.window
                 yield launch("window_attention", (h, other, "tensor:rotary", *layers, shift), slots)
                 h, other = other, h
             other = other if index < len(self.shifts) - 1 else "buffer:last_h"
             layers = _tensors("mix up up_ahead up_bias down down_ahead down_bias", f"{index}.")
-            yield launch("conv_block", (h, other, *layers), shape.tokens)
+            yield launch("conv_block", (h, other, *layers), in_runs)
             h, other = other, h
         layers = _tensors("forecast forecast_ahead forecast_bias gate gate_bias")
         yield launch("forecast", (h, "buffer:cache", *layers), shape.patches, shape.parts + 1)

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from export.kernels.compact.lattice import cell_along, patch_at, position, to_lines, token_at
+from export.kernels.compact.shape import CompactShape
 from export.kernels.compact.stream import load_stream, store_stream, stream_places
 from export.kernels.dense import add_mlp, bias_rows, matrix_rows, to_half, twice_gelu
 from export.kernels.fragments import load_right_operand, store_fragments
@@ -74,14 +75,20 @@ def conv_block(
     down_bias: tl.tensor,
     SHAPE: tl.constexpr,
     TILE: tl.constexpr,
-    SWEEP: tl.constexpr,  # the tokens that the threads cover with four values each
+    RUN: tl.constexpr,
+    SWEEP: tl.constexpr,  # the runs that the threads cover with four values each
     SLICE: tl.constexpr,
     STAGES: tl.constexpr,
     AHEAD: tl.constexpr,
     EARLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Add the MLP of a depthwise 3 × 3 convolution to the stream."""
+    """Add the MLP of a depthwise 3 × 3 convolution to the stream.
+
+    A tile is made of runs of RUN tokens along x. A thread takes a whole run, whose tokens share
+    most of their neighbours.
+    """
+    RUNS: tl.constexpr = TILE // RUN
     WIDTH: tl.constexpr = SHAPE.width
     FIRST: tl.constexpr = SHAPE.hidden_ahead if AHEAD else 0
     release_next(OVERLAP and EARLY)
@@ -89,8 +96,8 @@ def conv_block(
     # The taps are loaded for one sweep, so each thread gets those of its own columns.
     sweep = tl.arange(0, SWEEP * WIDTH)[None, :]
     columns = sweep % WIDTH
-    tokens = tl.program_id(0) * TILE + tl.arange(0, TILE // SWEEP)[:, None] * SWEEP + sweep // WIDTH
-    x, y = position(tokens, SHAPE.tokens, SHAPE.corners_y)
+    runs = tl.program_id(0) * RUNS + tl.arange(0, RUNS // SWEEP)[:, None] * SWEEP + sweep // WIDTH
+    x, y = _run_start(runs, RUN, SHAPE)
     h_in += origin
     taps = ()
     for tap in tl.static_range(9):
@@ -101,23 +108,23 @@ def conv_block(
         hidden, shift = bias_rows(up_bias, TILE, FIRST), bias_rows(down_bias, TILE, WIDTH)
     wait_for_inputs(OVERLAP)
 
-    mixed = tl.zeros((TILE // SWEEP, SWEEP * WIDTH), tl.float32)
-    for tap in tl.static_range(9):
-        neighbour, exists = token_at(x + (tap // 3 - 1), y + (tap % 3 - 1), SHAPE)
-        mixed = tl.fma(tl.load(h_in + (neighbour * WIDTH + columns), exists, 0.0), taps[tap], mixed)
+    mixed = _convolve(h_in, x, y, columns, taps, RUN, SHAPE)
     rows, columns = stream_places(TILE, WIDTH)
-    tokens = tl.program_id(0) * TILE + rows
-    own = tl.minimum(tokens, SHAPE.tokens - 1) * WIDTH + columns
+    runs = tl.program_id(0) * RUNS + rows // RUN
+    x, y = _run_start(runs, RUN, SHAPE)
+    x += rows % RUN
+    own = (tl.minimum(x, SHAPE.corners_x - 1) * SHAPE.corners_y + y) * WIDTH + columns
+    exists = (x < SHAPE.corners_x) & (runs < _runs(RUN, SHAPE))
     if AHEAD:
         stream = load_stream(h_in + own)
-    inputs = to_half(mixed).reshape(TILE, WIDTH)
+    inputs = to_half(mixed).reshape(RUNS, WIDTH, RUN).permute(0, 2, 1).reshape(TILE, WIDTH)
     if AHEAD:
         hidden = twice_gelu(tl.dot(inputs, first_up, hidden))
         stream = tl.dot(hidden.to(tl.float16), first_down, stream + shift)
     else:
         stream = load_stream(h_in + own) + bias_rows(down_bias, TILE, WIDTH)
     stream = add_mlp(stream, inputs, up, up_bias, down, FIRST, SHAPE.hidden, SLICE, STAGES)
-    store_stream(h_out + origin + own, stream, tokens < SHAPE.tokens)
+    store_stream(h_out + origin + own, stream, exists)
 
 
 @triton.jit
@@ -168,6 +175,54 @@ def forecast(
         store_fragments(cache, tl.dot(twice_gelu(sums).to(tl.float16), gate_weights, gate_sums))
     else:
         store_fragments(cache, sums)
+
+
+@triton.constexpr_function
+def _runs(run: int, shape: CompactShape) -> int:
+    return -(-shape.corners_x // run) * shape.corners_y
+
+
+@triton.jit
+def _run_start(
+    runs: tl.tensor, RUN: tl.constexpr, SHAPE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    x, y = position(runs, _runs(RUN, SHAPE), SHAPE.corners_y)
+    return x * RUN, y
+
+
+@triton.jit
+def _convolve(
+    h: tl.tensor,
+    x: tl.tensor,
+    y: tl.tensor,
+    columns: tl.tensor,
+    taps: tl.tuple,
+    RUN: tl.constexpr,
+    SHAPE: tl.constexpr,
+) -> tl.tensor:
+    """For the runs that start at x and y. Further axes of the result count along a run."""
+    near, results = (), ()
+    for step in tl.static_range(RUN + 2):
+        for across in tl.static_range(3):
+            token, exists = token_at(x + (step - 1), y + (across - 1), SHAPE)
+            near += (tl.load(h + (token * SHAPE.width + columns), exists, 0.0),)  # type: ignore[assignment]
+        if step >= 2:
+            total = tl.zeros(x.shape, tl.float32)
+            for tap in tl.static_range(9):
+                total = tl.fma(near[3 * (step - 2) + tap], taps[tap], total)
+            results += (total,)  # type: ignore[assignment]
+    return _stack(results, 0, 1, RUN)
+
+
+@triton.jit
+def _stack(parts: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """Every STEP-th of COUNT tensors, along new axes of size 2."""
+    if STEP == COUNT:
+        stacked = parts[FIRST]
+    else:
+        even = _stack(parts, FIRST, 2 * STEP, COUNT)
+        stacked = tl.join(even, _stack(parts, FIRST + STEP, 2 * STEP, COUNT))
+    return stacked
 
 
 @triton.jit

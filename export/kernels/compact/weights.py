@@ -62,8 +62,9 @@ def _pack_block(block: CompactBlock, shape: CompactShape) -> dict[str, Tensor]:
 
 def _pack_attention(block: CompactBlock, shape: CompactShape) -> dict[str, Tensor]:
     layers = pack_attention(block.qkv, block.projection, shape.heads, shape.head_size, shape.width)
-    return layers | {
-        "projection": to_stream_order(layers["projection"]),
+    return {
+        "attention": torch.cat([layers["qkv"], to_stream_order(layers["projection"])]),
+        "qkv_bias": layers["qkv_bias"],
         "projection_bias": to_stream_order(pad(block.projection.bias, shape.width)),
     }
 

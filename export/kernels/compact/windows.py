@@ -25,9 +25,8 @@ def window_attention(
     h_in: tl.tensor,
     h_out: tl.tensor,
     rotary: tl.tensor,
-    qkv: tl.tensor,
+    weight: tl.tensor,  # of q, k, v and the projection: (4, head, head_size, width)
     qkv_bias: tl.tensor,
-    projection: tl.tensor,
     projection_bias: tl.tensor,
     shift: tl.tensor,
     SHAPE: tl.constexpr,
@@ -52,21 +51,24 @@ def window_attention(
     own = tokens * WIDTH + columns
     cos, sin = split_pairs(load_fragments(rotary, TILE, SHAPE.head_size))
     if AHEAD:
-        heads = ()
-        for head in tl.static_range(HEADS):
-            heads += (_head_weights(qkv, projection, head, SHAPE),)  # type: ignore[assignment]
-    bias = bias_rows(projection_bias, TILE, WIDTH)
+        loaded = ()
+        for index in tl.static_range(4 * HEADS):
+            loaded += (_weights(weight, False, index // HEADS, index % HEADS, SHAPE),)  # type: ignore[assignment]
     wait_for_inputs(OVERLAP)
 
     inputs = to_half(tl.load(h_in + origin + offsets))
-    stream = load_stream(h_in + origin + own) + bias
+    if AHEAD:
+        attended = ()
+        for head in tl.static_range(HEADS):
+            attended += (_attend(inputs, loaded, True, qkv_bias, head, cos, sin, visible, SHAPE),)  # type: ignore[assignment]
+    stream = load_stream(h_in + origin + own) + bias_rows(projection_bias, TILE, WIDTH)
     if AHEAD:
         for head in tl.static_range(HEADS):
-            stream = _add_head(stream, inputs, heads[head], qkv_bias, head, cos, sin, visible, SHAPE)
+            stream = tl.dot(attended[head], loaded[3 * HEADS + head], stream)
     else:
         for head in tl.range(0, HEADS, num_stages=STAGES):
-            weights = _head_weights(qkv, projection, head, SHAPE)
-            stream = _add_head(stream, inputs, weights, qkv_bias, head, cos, sin, visible, SHAPE)
+            values = _attend(inputs, weight, False, qkv_bias, head, cos, sin, visible, SHAPE)
+            stream = tl.dot(values, _weights(weight, False, 3, head, SHAPE), stream)
     store_stream(h_out + origin + own, stream, filled)
 
 
@@ -99,23 +101,23 @@ def _unshift(
 
 
 @triton.jit
-def _head_weights(
-    qkv: tl.tensor, projection: tl.tensor, head: tl.tensor, SHAPE: tl.constexpr
-) -> tuple[tl.tensor, ...]:
+def _weights(source: tl.tensor, LOADED: tl.constexpr, LAYER: tl.constexpr, head: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """A head's matrix, from memory or from those loaded ahead."""
     SIZE: tl.constexpr = SHAPE.head_size
-    return (
-        matrix_rows(qkv, head * SIZE, SIZE, SHAPE.width).T,
-        matrix_rows(qkv, (SHAPE.heads + head) * SIZE, SIZE, SHAPE.width).T,
-        matrix_rows(qkv, (2 * SHAPE.heads + head) * SIZE, SIZE, SHAPE.width).T,
-        matrix_rows(projection, head * SIZE, SIZE, SHAPE.width),
-    )
+    if LOADED:
+        matrix = source[LAYER * SHAPE.heads + head]
+    else:
+        matrix = matrix_rows(source, (LAYER * SHAPE.heads + head) * SIZE, SIZE, SHAPE.width)
+        if LAYER < 3:
+            matrix = matrix.T
+    return matrix
 
 
 @triton.jit
-def _add_head(
-    stream: tl.tensor,
+def _attend(
     inputs: tl.tensor,
-    weights: tl.tuple,
+    source: tl.tensor,
+    LOADED: tl.constexpr,
     bias: tl.tensor,
     head: tl.tensor,
     cos: tl.tensor,
@@ -126,12 +128,11 @@ def _add_head(
     TILE: tl.constexpr = inputs.shape[0]
     SIZE: tl.constexpr = SHAPE.head_size
     bias += head * SIZE
-    k = tl.dot(inputs, weights[1], bias_rows(bias + SHAPE.heads * SIZE, TILE, SIZE))
+    k = tl.dot(inputs, _weights(source, LOADED, 1, head, SHAPE), bias_rows(bias + SHAPE.heads * SIZE, TILE, SIZE))
     k = rotate(k, square_sums(k), cos, sin, 1.0)
-    v = tl.dot(inputs, weights[2], bias_rows(bias + 2 * SHAPE.heads * SIZE, TILE, SIZE))
+    v = tl.dot(inputs, _weights(source, LOADED, 2, head, SHAPE), bias_rows(bias + 2 * SHAPE.heads * SIZE, TILE, SIZE))
     v = v.to(tl.float16)
-    q = tl.dot(inputs, weights[0], bias_rows(bias, TILE, SIZE))
+    q = tl.dot(inputs, _weights(source, LOADED, 0, head, SHAPE), bias_rows(bias, TILE, SIZE))
     q = rotate(q, square_sums(q), cos, sin, QUERY_LENGTH)
     p = tl.where(visible, tl.exp2(tl.dot(q, k.T)), 0.0)
-    attended = tl.dot(p.to(tl.float16), v) * (1 / row_sums(p))
-    return tl.dot(attended.to(tl.float16), weights[3], stream)
+    return (tl.dot(p.to(tl.float16), v) * (1 / row_sums(p))).to(tl.float16)

@@ -38,21 +38,6 @@ MODELS = {
 }
 
 
-@pytest.fixture(scope="module")
-def interpreter():
-    with interpret.Interpreter() as process:
-        yield process
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def run(request):
-    """Call a function of this module whose first argument is the device."""
-    if request.param == "cuda":
-        return lambda function, *args: function("cuda", *args)
-    process = request.getfixturevalue("interpreter")
-    return lambda function, *args: process.call(function, "cpu", *args)
-
-
 def trace(device, model, context, x):
     """The buffers after each launch of a window's first step, and then v."""
     runner, states = start(device, model, context, x), []

@@ -16,7 +16,9 @@ class Emulator:
 
     def __call__(self, entry, grid, values, overlap):
         kernel = emulator.load(self.images[entry["cubin"]], entry["symbol"])
-        launch = emulator.Launch((*grid, 1), entry["threads"], entry["shared"], overlap)
+        weights = {v.data_ptr() for name, v in self.memory.items() if name.startswith("tensor:")}
+        sizes = (*grid, 1), entry["threads"], entry["shared"]
+        launch = emulator.Launch(*sizes, overlap, weights.__contains__)
         pairs = zip_longest(entry["types"], values)
         arguments = [struct.pack(FORMATS.get(kind, "Q"), value) for kind, value in pairs]
         ranges = [(tensor.data_ptr(), tensor.nbytes) for tensor in self.memory.values()]

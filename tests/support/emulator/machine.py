@@ -4,7 +4,8 @@ import functools
 import itertools
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -29,6 +30,8 @@ class Launch:
     threads: int
     shared: int  # dynamic bytes
     overlap: bool = False  # whether the launch ahead may still be running
+    # Whether no kernel writes the allocation that starts here, so that it may be read meanwhile.
+    is_constant: Callable = field(default=lambda start: False, compare=False)
 
 
 def run(kernel, launch, arguments, find):
@@ -102,7 +105,8 @@ class Machine:
 
         self.copies, self.products = InFlight(self.size), InFlight(self.size)
         self.finished_products = np.zeros(self.size, np.int32)  # groups, for each thread
-        self.too_early = np.full(self.size, launch.overlap)  # to touch global memory
+        self.too_early = np.full(self.size, launch.overlap)  # to touch what kernels write
+        self.is_constant = launch.is_constant
         self.everyone = np.ones(self.size, bool)
         # The threads at `next`, those of them that the guard lets through, and those not ended.
         self.next, self.active, self.mask = 0, self.everyone, self.everyone

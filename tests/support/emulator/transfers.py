@@ -16,10 +16,11 @@ def addresses(m, place, kind):
 
 
 def global_accesses(m, place, size, threads, written=None):
-    if m.too_early[threads].any():
-        raise Fault("global memory is touched before the wait for the launch ahead")
+    early = m.too_early[threads]
     wanted = addresses(m, place, "s64")[threads], size, m.actors[threads], written
     for region, access, inside in m.memory.accesses(*wanted):
+        if early[inside].any() and (access.writes or not m.is_constant(region.cells.ctypes.data)):
+            raise Fault("global memory is touched before the wait for the launch ahead")
         m.memory.remember(region, access, m.blocks.start)
         yield region, access, inside
 

@@ -64,7 +64,9 @@ class FakeDriver:
                     ctypes.string_at, pointers[: len(kernel.parameters)], kernel.parameters.values()
                 )
             )
-            launch = emulator.Launch(tuple(sizes[:3]), sizes[3], sizes[4], bool(sizes[5]))
+            launch = emulator.Launch(
+                tuple(sizes[:3]), sizes[3], sizes[4], bool(sizes[5]), self._is_constant
+            )
             self._launches.append((kernel, launch, arguments))
         except Exception as error:
             self._launches.append(error)
@@ -79,6 +81,9 @@ class FakeDriver:
             self._failure = ctypes.create_string_buffer(repr(error).encode())
             return ctypes.addressof(self._failure)
         return None
+
+    def _is_constant(self, start):
+        return bool(self.library.fake_is_as_uploaded(c_void_p(start)))
 
     def _find(self, address):
         start, size = c_uint64(), c_size_t()

@@ -276,6 +276,7 @@ CUresult cuMemFree(CUdeviceptr pointer) {
   mprotect(reinterpret_cast<char*>(pointer), blocks.at(reinterpret_cast<char*>(pointer)),
            PROT_NONE);
   blocks.erase(reinterpret_cast<char*>(pointer));
+  uploads.erase(reinterpret_cast<char*>(pointer));
   return --fake_live, CUDA_SUCCESS;
 }
 
@@ -300,7 +301,17 @@ CUresult cuMemcpyAsync(CUdeviceptr destination, CUdeviceptr source, size_t bytes
     }
   }
   if (to < from + bytes && from < to + bytes) return CUDA_ERROR_INVALID_VALUE;
-  return enqueue(stream, [=] { std::memcpy(to, from, bytes); });
+  return enqueue(stream, [=] {
+    std::memcpy(to, from, bytes);
+    if (!on_device(from) && blocks.count(to) && blocks[to] == bytes)
+      uploads.emplace(to, std::hash<std::string_view>()({from, bytes}));
+  });
+}
+
+// Whether a block still holds what its first whole copy from the host gave it, as weights do.
+int fake_is_as_uploaded(char* start) {
+  return uploads.count(start) &&
+         uploads[start] == std::hash<std::string_view>()({start, blocks.at(start)});
 }
 
 CUresult cuMemsetD32Async(CUdeviceptr to, unsigned bits, size_t count, CUstream stream) {
