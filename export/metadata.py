@@ -17,8 +17,14 @@ def describe(checkpoint: Checkpoint, **extra: Any) -> str:
     """The checkpoint's spec with its probe values, the `extra` keys and room for the checksum."""
     v = predict(checkpoint.model, *probe_input(checkpoint.spec), _core.PROBE_LEVEL).ravel()
     probe = tuple(float(f"{v[_core.probe_index(i, v.size)]:.6g}") for i in range(PROBE_VALUES))
-    causal = checkpoint.model.config.mask == "causal"
-    spec = dataclasses.replace(checkpoint.spec, probe=probe, causal=causal)
+    config = checkpoint.model.config
+    spec = dataclasses.replace(
+        checkpoint.spec,
+        probe=probe,
+        causal=config.mask == "causal",
+        central=config.compact,
+        noise_values=config.noise * config.frame_tokens if config.compact else 0,
+    )
     return spec.to_json(checksum=UNSEALED, **extra)
 
 

@@ -10,7 +10,8 @@ import torch
 
 from runtime.errors import EngineError
 from training import footprint
-from training.model import Config, DiT
+from training.compact import CompactDiT, Model, build_model
+from training.model import Config
 
 Denoise = Callable[[np.ndarray, np.ndarray, float], np.ndarray]
 
@@ -29,7 +30,11 @@ class Parity:
 
 @torch.no_grad()
 def predict(
-    model: DiT, context: np.ndarray, x: np.ndarray, level: float, dtype: torch.dtype = torch.float32
+    model: Model,
+    context: np.ndarray,
+    x: np.ndarray,
+    level: float,
+    dtype: torch.dtype = torch.float32,
 ) -> np.ndarray:
     """The model's v on the CPU. float16 means PyTorch's own mixed precision."""
     wide = torch.promote_types(dtype, torch.float32)
@@ -44,7 +49,7 @@ def relative_error(values: np.ndarray, reference: np.ndarray) -> float:
     return float(np.linalg.norm(values - reference)) / max(float(np.linalg.norm(reference)), 1e-30)
 
 
-def check(model: DiT, denoise: Denoise, half: bool, rows: int = 2) -> Parity:
+def check(model: Model, denoise: Denoise, half: bool, rows: int = 2) -> Parity:
     """Raise unless `denoise` matches: in half precision, within twice PyTorch's own fp16 error."""
     config, rng = model.config, np.random.default_rng(0)
     context, x = (
@@ -63,12 +68,19 @@ def check(model: DiT, denoise: Denoise, half: bool, rows: int = 2) -> Parity:
     return parity
 
 
-def random_model(config: Config, seed: int = 0) -> DiT:
+def random_model(config: Config, seed: int = 0) -> Model:
     """A model with no zero weights. With adaLN-Zero's zeros, any block would pass a check."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
-        model = DiT(config).eval()
+        model = build_model(config).eval()
         for parameter in model.parameters():
-            if not parameter.any():
+            if parameter.any():
+                continue
+            if config.compact and parameter.ndim > 1:  # it has no norm to keep values of order 1
+                parameter.normal_(std=0.5 * parameter[0].numel() ** -0.5)
+            else:
                 parameter.normal_(std=config.width**-0.5 if parameter.ndim == 2 else 0.3)
+        if isinstance(model, CompactDiT):
+            for gain in (model.difference_gain, model.output_gain):
+                gain.copy_(2.0 ** torch.randint(-1, 2, gain.shape))
     return model

@@ -1,5 +1,6 @@
 """Models with random weights, and contexts for them, to test and time engines without training."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -26,6 +27,8 @@ def random_checkpoint(
         std=tuple(0.25 + 2.0 * c for c in channels),
         calibrations=tuple(calibrations),
     )
+    if config.compact:
+        spec = dataclasses.replace(spec, ddim_steps=1, ddim_steps_fixed=True, change_scale=0.125)
     return Checkpoint(random_model(config, seed), spec)
 
 

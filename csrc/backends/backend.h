@@ -9,8 +9,9 @@
 
 namespace dro {
 
-// What a denoiser works on. A row is one sample of one trajectory, and row r belongs to trajectory
-// r / samples. The addresses never change.
+// What a denoiser works on. A row is one sample of one trajectory, or its central forecast, which
+// is a sample with no noise. `samples` counts both, so row r belongs to trajectory r / samples. The
+// addresses never change.
 struct Binding {
   Device& device;
   Stream& stream;

@@ -55,11 +55,11 @@ class CudaDenoiser final : public OnnxDenoiser {
   }
 
   // Binding copies an input that a CPU node reads, so it is done anew for every step.
-  static void run(Ort::Session& session, const CallTensors& ports) {
+  static void run(Ort::Session& session, const CallTensors& call) {
     Ort::IoBinding io(session);
-    for (size_t i = 0; i < ports.names.size(); ++i) {
-      i < ports.inputs ? io.BindInput(ports.names[i], ports.tensors[i])
-                       : io.BindOutput(ports.names[i], ports.tensors[i]);
+    for (size_t i = 0; i < call.names.size(); ++i) {
+      i < call.inputs ? io.BindInput(call.names[i], call.tensors[i])
+                      : io.BindOutput(call.names[i], call.tensors[i]);
     }
     session.Run(Ort::RunOptions(), io);
   }

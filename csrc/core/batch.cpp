@@ -35,10 +35,11 @@ Batch::Batch(std::shared_ptr<const Engine> shared, int capacity, int samples, in
       capacity(capacity),
       samples(samples),
       ddim_steps(ddim_steps),
+      rows_each(spec.rows_per_trajectory(samples)),
       capture_(capture && engine->backend->capturable) {
   check_range("ddim_steps", ddim_steps, 1, kMaxDdimSteps);
   const int largest = engine->largest_batch(samples);
-  check_range("batch", capacity, 1, spec.max_rows / samples);
+  check_range("batch", capacity, 1, spec.max_rows / rows_each);
   if (capacity > largest) {
     fail(Fault::memory, "a batch of ", capacity, " does not fit in memory, which has room for ",
          largest, " trajectories at a time; use a smaller batch or fewer samples");
@@ -48,10 +49,12 @@ Batch::Batch(std::shared_ptr<const Engine> shared, int capacity, int samples, in
   stream_ = device.make_stream();
   copies_ = device.make_stream();
 
-  const size_t channels = spec.channels.size(), rows = size_t(capacity) * samples;
+  const size_t channels = spec.channels.size(), rows = size_t(capacity) * rows_each;
   const Backend& backend = *engine->backend;
   window_.samples = samples;
-  window_.context_copies = backend.causal ? 1 : samples;
+  window_.rows = rows_each;
+  window_.noise_values = spec.noise_values;
+  window_.context_copies = backend.causal ? 1 : rows_each;
   const size_t contexts = size_t(capacity) * window_.context_copies;
   horizons_.assign(capacity, spec.future);
   window_.context_frames = spec.context;
@@ -83,14 +86,14 @@ Batch::Batch(std::shared_ptr<const Engine> shared, int capacity, int samples, in
   for (int i = ddim_steps; i >= 0; --i) levels.push_back(float(double(i) / ddim_steps));
   denoiser_ =
       engine->backend->bind({device, *stream_, spec, context_.get(), x_.get(), horizons_.data(),
-                             int(rows), samples, levels, backend.capturable, backend.causal});
+                             int(rows), rows_each, levels, backend.capturable, backend.causal});
   stream_->wait();
 }
 
 void Batch::enqueue_window(int count, int frames) {
   // Under the cosine schedule each DDIM step turns (x, v) by the same angle.
   const double turn = kQuarterTurn / ddim_steps;
-  const int rows = count * samples;
+  const int rows = count * rows_each;
   window_.frames = frames;
   stream_->copy(device_slots_.get(), slots_.get(), count * sizeof(Slot));
   stream_->begin_window(window_, count);
@@ -117,8 +120,8 @@ const std::function<void()>& Batch::window_for(int count, int horizon) {
   const auto enqueue = [this, count, frames] { enqueue_window(count, frames); };
   if (!capture_) return window = enqueue;
   if (engine->backend->needs_warm_up) {
-    denoiser_->prepare(count * samples);
-    denoiser_->step(count * samples, frames, 0, 1, 0);
+    denoiser_->prepare(count * rows_each);
+    denoiser_->step(count * rows_each, frames, 0, 1, 0);
     stream_->wait();
   }
   return window = stream_->capture(enqueue);
@@ -130,9 +133,12 @@ void Batch::assign(int slot, const Trajectory& t) {
   const bool has_fit = t.rule.withheld() == Withheld::none;
   // A rollout that an earlier release began goes on with the frames that it would have had.
   const bool applies_floor = t.withheld != Withheld::old_run;
-  slots_.get()[slot] = {t.context, history,           t.rule.tau,          t.key,
-                        start,     t.rule.fixed_step, uint32_t(t.horizon), t.hindcast_order,
-                        has_fit,   applies_floor};
+  // A hindcast's limits were fitted on the central forecast, so it judges that for every member.
+  const uint16_t accepted_row =
+      spec.central && (t.member == 0 || t.awaits_hindcast()) ? samples : 0;
+  slots_.get()[slot] = {t.context,    history,           t.rule.tau,          t.key,
+                        start,        t.rule.fixed_step, uint32_t(t.horizon), t.hindcast_order,
+                        accepted_row, has_fit,           applies_floor};
   horizons_[slot] = t.horizon;
 }
 
@@ -190,7 +196,8 @@ double Batch::estimate_error(int slot, int lead, const Trajectory& trajectory) c
   }
   const Calibration& fit = *trajectory.rule.calibration;
   const double uncertainty = trajectory.gathered / std::pow(std::sqrt(smallest), fit.size_power);
-  return fit.error_gain * std::pow(uncertainty, fit.error_power);
+  const double gain = fit.error_gain * (trajectory.member == 0 ? 1 : fit.member_gain);
+  return gain * std::pow(uncertainty, fit.error_power);
 }
 
 AcceptedFrames Batch::accept(int slot, Trajectory& trajectory, FrameReport* reports) const {
@@ -248,7 +255,7 @@ void Batch::transfer(const Frames& theirs, float* ours, int count, bool to_ours)
 void Batch::read_samples(int slot, float* to) {
   const size_t each = horizon(slot) * spec.frame_size(), size = samples * each;
   for (int sample = 0; sample < samples; ++sample)
-    copies_->copy(to + sample * each, sample_frame(window_, slot, sample, 0), each * sizeof(float));
+    copies_->copy(to + sample * each, row_frame(window_, slot, sample, 0), each * sizeof(float));
   const Slot& s = slots_.get()[slot];
   float* last = staging_.get();
   copies_->copy(last, last_context_frame(window_, s, s.history), spec.frame_size() * sizeof(float));

@@ -22,6 +22,7 @@ struct FrameReport {
 struct Trajectory {
   StepRule rule;
   Key key{};
+  uint32_t member = 0;  // of an ensemble. Member 0 accepts the central forecast, if there is one.
   uint32_t start = 0;
   float gathered = 0;
   int horizon = rule.horizon;      // how many frames the next window predicts
@@ -93,6 +94,7 @@ class Batch {
   const std::shared_ptr<const Engine> engine;
   const Spec& spec;
   const int capacity, samples, ddim_steps;
+  const int rows_each;  // a trajectory's samples, and its central forecast if the engine has one
 
  private:
   size_t context_size() const { return spec.context * spec.frame_size(); }

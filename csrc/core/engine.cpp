@@ -103,17 +103,18 @@ StepRule Engine::step_rule(std::optional<double> tau, std::optional<int64_t> ste
 }
 
 void Engine::check_samples(int samples) const {
-  check_range("samples", samples, 2, std::min(kMaxSamples, spec.max_rows));
+  check_range("samples", samples, 2, std::min(kMaxSamples, spec.max_rows - spec.central));
 }
 
 int Engine::largest_batch(int samples) const {
   check_samples(samples);
   Entered entered(*device);
+  const int rows = spec.rows_per_trajectory(samples);
   // Each row has its context, x and v. Each trajectory has a start and two histories.
   const size_t frames =
-      samples * (spec.context + 2 * spec.future) + 3 * spec.context + 2 * spec.future;
-  const size_t bytes = frames * spec.frame_size() * sizeof(float) + samples * backend->row_bytes;
-  return int(std::min<size_t>(device->free_memory() / 10 * 9 / bytes, spec.max_rows / samples));
+      rows * (spec.context + 2 * spec.future) + 3 * spec.context + 2 * spec.future;
+  const size_t bytes = frames * spec.frame_size() * sizeof(float) + rows * backend->row_bytes;
+  return int(std::min<size_t>(device->free_memory() / 10 * 9 / bytes, spec.max_rows / rows));
 }
 
 }  // namespace dro

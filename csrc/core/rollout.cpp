@@ -7,7 +7,7 @@ namespace dro {
 Rollout::Rollout(std::shared_ptr<Batch> shared, const StepRule& rule, uint64_t seed, uint64_t id,
                  uint32_t member)
     : batch(std::move(shared)),
-      trajectory_{rule, trajectory_key(seed, id, member)},
+      trajectory_{rule, trajectory_key(seed, id, member), member},
       reports_(batch->spec.future) {
   Entered entered(*batch->engine->device);
   const Spec& spec = batch->spec;

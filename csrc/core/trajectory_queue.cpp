@@ -64,7 +64,8 @@ class Scheduler {
     float* context = batch_.first_context(int(running_.size()));
     batch_.load(start.context, context, batch_.spec.context);
     const int horizon = rule_.short_windows && start.horizon ? start.horizon : rule_.horizon;
-    Trajectory trajectory{rule_, start.key, start.done, start.gathered, horizon, context};
+    Trajectory trajectory{rule_,          start.key, start.member, start.done,
+                          start.gathered, horizon,   context};
     if (start.withheld != Withheld::none) {
       trajectory.withheld = start.withheld;
     } else if (start.gathered == 0) {

@@ -10,6 +10,7 @@ namespace dro {
 struct TrajectoryStart {
   Frames context;
   Key key;
+  uint32_t member;
   uint32_t done = 0;   // frames
   float gathered = 0;  // 0 says that the context is real frames
   int horizon = 0;     // or 0 as after real frames

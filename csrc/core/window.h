@@ -21,8 +21,9 @@ struct Slot {
   // A hindcast forecasts the last context frame from the others. The frame that is then missing
   // before them is extrapolated by a polynomial of this order. It is -1 in any other window.
   int32_t hindcast_order;
-  bool wants_sizes;    // whether the report needs the size of each predicted field
-  bool applies_floor;  // whether a channel's `floor` applies
+  uint16_t accepted_row;  // 0 for the first sample, or K for the central forecast
+  bool wants_sizes;       // whether the report needs the size of each predicted field
+  bool applies_floor;     // whether a channel's `floor` applies
 };
 
 // In physical units. A context with a value outside `low` to `high` is not trusted.
@@ -37,10 +38,12 @@ struct Window {
   const Slot* slots;
   const Channel* channels;
   float* context;  // (slot, `context_copies`, C, frame), normalised
-  float* x;        // (slot, K, `frames`, frame), normalised
+  float* x;        // (slot, `rows`, `frames`, frame), normalised
   float* report;   // (slot, `report_size`)
   uint32_t samples, context_frames, future_frames, frame_size, cells;
-  uint32_t context_copies;  // 1 or K
+  uint32_t rows;            // K samples, and then the central forecast if the engine has one
+  uint32_t noise_values;    // how many of a row's first values get noise, or 0 for all
+  uint32_t context_copies;  // 1 or `rows`
   uint32_t frames;          // no fewer than any slot's horizon
   float change_scale;       // if positive, x times this is the change from the last context frame
 };
@@ -50,8 +53,14 @@ constexpr uint32_t kLanes = 512;
 // The threads in a block of every other kernel.
 constexpr uint32_t kThreads = 256;
 
-DRO_SHARED float* sample_frame(const Window& w, uint32_t slot, uint32_t sample, uint32_t lead) {
-  return w.x + ((size_t(slot) * w.samples + sample) * w.frames + lead) * w.frame_size;
+DRO_SHARED float* row_frame(const Window& w, uint32_t slot, uint32_t row, uint32_t lead) {
+  return w.x + ((size_t(slot) * w.rows + row) * w.frames + lead) * w.frame_size;
+}
+
+// How many of the first values of a row's future frame start as noise. The rest start as zeros.
+DRO_SHARED uint32_t noisy_values(const Window& w, const Slot& s, uint32_t row, uint32_t lead) {
+  if (row >= w.samples || lead >= s.horizon) return 0;
+  return !w.noise_values ? w.frame_size : lead == 0 ? w.noise_values : 0;
 }
 
 // What a hindcast reports of each field, in normalised units: sums of squares, one of products, and
@@ -121,26 +130,34 @@ DRO_SHARED float context_value(const Window& w, const Slot& s, uint32_t frame, s
   return earlier < c.floor ? c.floor : earlier;
 }
 
-// Fills four elements of one frame of each sample: with the normalised context, with noise, or past
-// the slot's horizon with zeros.
+DRO_SHARED float normalised_context(const Window& w, const Slot& s, uint32_t frame, size_t i,
+                                    const Channel& c) {
+  return (context_value(w, s, frame, i, c) - c.mean) / c.std;
+}
+
+DRO_SHARED float* context_frame(const Window& w, uint32_t slot, uint32_t copy, uint32_t frame) {
+  return w.context +
+         ((size_t(slot) * w.context_copies + copy) * w.context_frames + frame) * w.frame_size;
+}
+
+// Fills four elements of one frame of each row: with the normalised context, or noise, or zeros.
 DRO_SHARED void begin_quad(const Window& w, uint32_t slot, uint32_t frame, uint32_t quad) {
   const Slot& s = w.slots[slot];
   const uint32_t first = 4 * quad, lead = frame - w.context_frames;
   const bool past = frame < w.context_frames;
-  for (uint32_t sample = 0; sample < (past ? w.context_copies : w.samples); ++sample) {
+  for (uint32_t row = 0; row < (past ? w.context_copies : w.rows); ++row) {
     float values[4] = {};
     float* to;
     if (past) {
-      to = w.context +
-           ((size_t(slot) * w.context_copies + sample) * w.context_frames + frame) * w.frame_size;
+      to = context_frame(w, slot, row, frame);
       for (uint32_t i = 0; i < 4; ++i) {
         if (first + i >= w.frame_size) break;
-        const Channel& channel = w.channels[(first + i) / w.cells];
-        values[i] = (context_value(w, s, frame, first + i, channel) - channel.mean) / channel.std;
+        values[i] = normalised_context(w, s, frame, first + i, w.channels[(first + i) / w.cells]);
       }
     } else {
-      to = sample_frame(w, slot, sample, lead);
-      if (lead < s.horizon) normal_quad(s.key, s.start, lead, sample, quad, values);
+      to = row_frame(w, slot, row, lead);
+      if (first < noisy_values(w, s, row, lead))
+        normal_quad(s.key, s.start, lead, row, quad, values);
     }
     for (uint32_t i = 0; i < 4; ++i) {
       if (first + i < w.frame_size) to[first + i] = values[i];
@@ -154,7 +171,7 @@ DRO_SHARED float ddim_update(float x, float v, float a, float b) { return a * x 
 // cancellation when they nearly agree. It is not finite if any value is not.
 DRO_SHARED double spread(const Window& w, uint32_t slot, uint32_t lead, size_t i,
                          const Channel& c) {
-  const float* first = sample_frame(w, slot, 0, lead);
+  const float* first = row_frame(w, slot, 0, lead);
   const float* last = last_context_frame(w, w.slots[slot], w.slots[slot].context);
   const size_t sample_stride = size_t(w.frames) * w.frame_size;
   double sum = 0, squares = 0;
@@ -181,9 +198,11 @@ DRO_SHARED double hindcast_term(const Window& w, uint32_t slot, uint32_t which, 
   const Slot& s = w.slots[slot];
   const float* last = last_context_frame(w, s, s.context);
   const double observed = last[w.frame_size + i];
-  const double first = forecast_value(w, s, sample_frame(w, slot, 0, 0)[i], c, last, i);
-  const double second = forecast_value(w, s, sample_frame(w, slot, 1, 0)[i], c, last, i);
-  const double miss = first - observed, change = observed - last[i], size = observed - c.origin;
+  const double first = forecast_value(w, s, row_frame(w, slot, 0, 0)[i], c, last, i);
+  const double second = forecast_value(w, s, row_frame(w, slot, 1, 0)[i], c, last, i);
+  const double accepted =
+      forecast_value(w, s, row_frame(w, slot, s.accepted_row, 0)[i], c, last, i);
+  const double miss = accepted - observed, change = observed - last[i], size = observed - c.origin;
   if (which == kMean) return (observed - c.mean) / c.std / w.cells;
   if (which == kMeanChange) return change / c.std / w.cells;
   const double earlier = w.context_frames > 2 ? double(last[i]) - (last - w.frame_size)[i] : change;
@@ -216,7 +235,7 @@ DRO_SHARED void sum_entry(const Window& w, uint32_t slot, uint32_t entry, Sum su
       sum(first, end,
           [&](size_t i, const Channel& c) { return hindcast_term(w, slot, which, i, c); });
     } else {
-      const float* frame = sample_frame(w, slot, 0, which);
+      const float* frame = row_frame(w, slot, s.accepted_row, which);
       const float* last = last_context_frame(w, s, s.context);
       sum(first, end, [&](size_t i, const Channel& c) {
         const double size = (forecast_value(w, s, frame[i], c, last, i) - c.origin) / c.std;
@@ -258,7 +277,7 @@ DRO_SHARED void advance_frame(const Window& w, uint32_t slot, uint32_t frame, Ea
   if (frame < w.context_frames) {
     each([&](size_t i, const Channel&) { to[i] = s.context[start + i]; });
   } else if (frame < w.context_frames + choose_step(w, slot)) {
-    const float* from = sample_frame(w, slot, 0, frame - w.context_frames);
+    const float* from = row_frame(w, slot, s.accepted_row, frame - w.context_frames);
     const float* last = last_context_frame(w, s, s.context);
     each([&](size_t i, const Channel& c) { to[i] = forecast_value(w, s, from[i], c, last, i); });
   }

@@ -35,6 +35,17 @@ DRO_SHARED void each_element(const Window& w, size_t from, size_t to, Work work)
   }
 }
 
+// What `begin_quad` does for a context frame, likewise.
+void normalise_context(const Window w, uint32_t slot, uint32_t frame) {
+  const Slot s = w.slots[slot];
+  for (uint32_t copy = 0; copy < w.context_copies; ++copy) {
+    float* to = context_frame(w, slot, copy, frame);
+    each_element(w, 0, w.frame_size, [&](size_t i, const Channel& c, size_t) {
+      to[i] = normalised_context(w, s, frame, i, c);
+    });
+  }
+}
+
 DRO_SHARED void measure_entry(const Window w, uint32_t slot, uint32_t entry) {
   if (!entry_is_used(w, slot, entry)) return;
   double lanes[kLanes] = {};
@@ -74,11 +85,19 @@ class CpuStream final : public Stream {
   void begin_window(const Window& w, uint32_t slots) override {
     each_frame(w, slots, w.context_frames + w.frames, [w](uint32_t slot, uint32_t frame) {
       const Slot& s = w.slots[slot];
+      const uint32_t whole = w.frame_size / 4;
+      if (frame < w.context_frames) {
+        normalise_context(w, slot, frame);
+        return;
+      }
       const uint32_t lead = frame - w.context_frames;
-      const uint32_t whole = frame >= w.context_frames && lead < s.horizon ? w.frame_size / 4 : 0;
-      for (uint32_t sample = 0; whole && sample < w.samples; ++sample)
-        fill_noise(s.key, s.start, lead, sample, whole, sample_frame(w, slot, sample, lead));
-      for (uint32_t quad = whole; 4 * quad < w.frame_size; ++quad) begin_quad(w, slot, frame, quad);
+      for (uint32_t row = 0; row < w.rows; ++row) {
+        float* to = row_frame(w, slot, row, lead);
+        const uint32_t noisy = std::min(whole, (noisy_values(w, s, row, lead) + 3) / 4);
+        fill_noise(s.key, s.start, lead, row, noisy, to);
+        std::fill(to + 4 * noisy, to + 4 * whole, 0.f);
+      }
+      if (4 * whole < w.frame_size) begin_quad(w, slot, frame, whole);
     });
   }
 

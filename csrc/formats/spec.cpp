@@ -68,6 +68,8 @@ Calibration read_calibration(const Json& entry, const Spec& spec) {
   if (const Json* value = entry.find("error_gain")) calibration.error_gain = value->number();
   if (const Json* value = entry.find("error_power")) calibration.error_power = value->number();
   if (const Json* value = entry.find("size_power")) calibration.size_power = value->number();
+  if (const Json* value = entry.find("member_gain")) calibration.member_gain = value->number();
+  if (!(calibration.member_gain >= 1)) fail(Fault::engine, "its 'member_gain' must be 1 or more");
   if (const Json* value = entry.find("short_windows")) calibration.short_windows = value->boolean();
   if (const Json* value = entry.find("step"))
     calibration.step = int(value->integer(0, spec.future));
@@ -88,7 +90,7 @@ Calibration read_calibration(const Json& entry, const Spec& spec) {
 Spec::Spec(const Json& metadata) {
   // Each format added keys whose defaults are what the earlier ones meant.
   if (const double format = metadata["diffusion_rollout"].number();
-      format != 1 && format != 2 && format != kFormat) {
+      format < 1 || format > kFormat || format != std::floor(format)) {
     fail(Fault::engine, "it has format ", format, ", and this release reads formats 1 to ", kFormat,
          "; upgrade diffusion-rollout");
   }
@@ -111,6 +113,9 @@ Spec::Spec(const Json& metadata) {
     ddim_steps = int(value->integer(1, kMaxDdimSteps));
   if (const Json* value = metadata.find("ddim_steps_fixed")) ddim_steps_fixed = value->boolean();
   if (const Json* value = metadata.find("causal")) causal = value->boolean();
+  if (const Json* value = metadata.find("central")) central = value->boolean();
+  if (const Json* value = metadata.find("noise_values"))
+    noise_values = int(value->integer(0, frame_size()));
   if (const Json* value = metadata.find("change_scale")) {
     if (value->number() < 0 || value->number() > FLT_MAX)
       fail(Fault::engine, "its 'change_scale' must be 0 or a positive float32");

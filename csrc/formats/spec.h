@@ -10,7 +10,7 @@
 
 namespace dro {
 
-constexpr int kFormat = 3;
+constexpr int kFormat = 4;
 constexpr int kMaxRows = 65535;  // a CUDA grid's second dimension
 constexpr int kDefaultDdimSteps = 10, kMaxDdimSteps = 1000;
 
@@ -18,6 +18,7 @@ struct Calibration {
   int ddim_steps = 0;
   int step = 0;  // a fixed step to take in place of τ, or 0
   double tau = 0, tolerance = 0, error_gain = 0, error_power = 1, size_power = 1;
+  double member_gain = 1;  // multiplies the error estimate of a member that accepts samples
   bool short_windows = false;
   std::vector<float> hindcast_limits;  // (channel, measure of the miss)
   int hindcast_order = 0;
@@ -34,6 +35,7 @@ struct Spec {
   explicit Spec(const Json& metadata);
 
   size_t frame_size() const { return channels.size() * nx * ny; }
+  int rows_per_trajectory(int samples) const { return samples + central; }
   const Calibration* calibration(int ddim_steps) const;
   // The last frame is the one to forecast, so the extrapolation does not use it.
   int highest_hindcast_order() const { return context - 2 < 2 ? context - 2 : 2; }
@@ -42,6 +44,8 @@ struct Spec {
   int ddim_steps = kDefaultDdimSteps;
   bool ddim_steps_fixed = false;  // whether the model was made for that S alone
   bool causal = false;            // whether no frame depends on a later one
+  bool central = false;           // whether a row with no noise gives a central forecast
+  int noise_values = 0;           // how many of a row's first values the network reads; 0 for all
   float change_scale = 0;
   std::vector<std::string> channels;
   std::vector<Channel> scales;

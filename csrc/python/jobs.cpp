@@ -32,7 +32,8 @@ class ArrayJob final : public Job {
     if (next_ == arrays_.count) return std::nullopt;
     const int64_t i = next_++;
     return TrajectoryStart{arrays_.contexts.at(i, 0),
-                           trajectory_key(arrays_.seed, arrays_.ids[i], arrays_.members[i])};
+                           trajectory_key(arrays_.seed, arrays_.ids[i], arrays_.members[i]),
+                           arrays_.members[i]};
   }
 
   void deliver(const std::vector<WindowResult>& deliveries) override {
@@ -90,6 +91,7 @@ class StreamJob final : public Job {
     return TrajectoryStart{
         context.trajectories(*batch_.engine, 1, first_frame, batch_.spec.context).first,
         trajectory_key(seed_, id, member),
+        member,
         done,
         gathered,
         horizon,

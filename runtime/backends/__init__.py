@@ -4,7 +4,8 @@ On a GPU the core calls a capturable one once with each number of rows to warm i
 stream capture, and from then on only replays the graph. The device is current during every call.
 
 The binding's `context` is (row, C, channel, x, y), and `x` and `v` are (row, F, channel, x, y). A
-row is one sample, and row r belongs to trajectory r // io.samples.
+row is one sample, or a central forecast, which is a sample with no noise. `io.samples` counts both,
+so row r belongs to trajectory r // io.samples.
 
 The back end of a causal engine may set `causal = True`. Then `context` has one entry for each
 trajectory, and the call is `velocity(rows, frames)`, with `x` and `v` dense (row, frames, channel,

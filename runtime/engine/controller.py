@@ -125,7 +125,8 @@ class Engine:
         `context` is (trajectory, time, channel, x, y) in physical units, or what `runtime.read`
         gives, or an xarray object, which is read as its file would be. `ids` name the
         trajectories' noise, and default to their indices. Trajectories with one id and different
-        `members` form an ensemble. `progress` is told how many more frames are done.
+        `members` form an ensemble, whose member 0 is the central forecast if the model makes one.
+        `progress` is told how many more frames are done.
         If any forecast turns non-finite, `DivergedError` is raised once all are done.
         """
         frames, seed = read_frames_and_seed(frames, seed)
@@ -321,7 +322,8 @@ class Engine:
         """The most trajectories to run at once."""
         if batch is not None:
             return whole_number("batch", batch, 1, MAX_BATCH)
-        return max(GPU_ROWS // samples, 1) if self._device.is_gpu else self.threads
+        rows = self.spec.rows_per_trajectory(samples)
+        return max(GPU_ROWS // rows, 1) if self._device.is_gpu else self.threads
 
     @contextmanager
     def _batch(

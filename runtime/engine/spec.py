@@ -14,7 +14,7 @@ from runtime.errors import EngineError
 
 # The name of the metadata entry, and the first key in it, whose value is the format version.
 KEY = "diffusion_rollout"
-FORMAT = 3
+FORMAT = 4
 LARGE_OFFSET = 2  # standard deviations, as in csrc/formats/spec.cpp
 CONSTANT_RANGE = 8 * float(np.finfo(np.float32).eps)  # as a share of the value: round-off
 
@@ -40,6 +40,8 @@ class Calibration:
     hindcast_limits: tuple[float, ...] = ()
     hindcast_order: int = 0  # of the polynomial that extrapolates the frame before the context
     size_power: float = 1.0  # over 1 for a model whose errors do not shrink with the field
+    # Multiplies the estimate for the members that accept samples, where member 0 does not.
+    member_gain: float = 1.0
 
     @property
     def is_outdated(self) -> bool:
@@ -69,6 +71,9 @@ class Spec:
     ddim_steps: int = _core.DEFAULT_DDIM_STEPS  # the default S
     ddim_steps_fixed: bool = False  # whether the model was made for that S alone
     causal: bool = False  # whether no frame depends on a later one; export sets it from the mask
+    # Whether zero noise gives a central forecast, which member 0 then accepts. Export sets it.
+    central: bool = False
+    noise_values: int = 0  # how many of a row's first values the network reads; 0 for all
     # If positive, the network samples the change from the last context frame, divided by this.
     change_scale: float = 0.0
     system: str = ""  # the bundled system that it learnt, whose start it can run
@@ -100,6 +105,9 @@ class Spec:
         """
         mean, std = np.array([self.mean, self.std], np.float32)
         return np.where(np.abs(mean) > LARGE_OFFSET * std, mean, 0)
+
+    def rows_per_trajectory(self, samples: int) -> int:
+        return samples + self.central
 
     def calibration(self, ddim_steps: int) -> Calibration | None:
         return next((entry for entry in self.calibrations if entry.ddim_steps == ddim_steps), None)

@@ -76,13 +76,19 @@ def rollout(
     while len(steps) < frames:
         past = np.stack([history[-spec.context :]] * samples)
         x = noise(seed, trajectory, len(steps), samples, spec.future, spec.frame_shape, member)
+        x = np.ascontiguousarray(x)
+        if spec.noise_values:
+            x[:, 1:] = 0
+            x.reshape(samples, -1)[:, -(-spec.noise_values // 4) * 4 :] = 0  # drawn in fours
+        if spec.central:
+            past, x = np.concatenate([past, past[:1]]), np.concatenate([x, 0 * x[:1]])
         drawn = ddim(network, past, x, ddim_steps)
         if spec.change_scale:
             drawn = history[-1] + spec.change_scale * drawn
-        spread = uncertainty(drawn)
+        spread = uncertainty(drawn[:samples])
         step = step_size(spread[:horizon], tau)
         horizon = next_horizon(step, horizon, spec.future) if short else spec.future
-        history += list(drawn[0, :step])
+        history += list(drawn[-1 if spec.central and member == 0 else 0, :step])
         spreads += list(spread[:step])
         steps += [step] * step
     predicted = np.array(history[spec.context :]) * std + mean

@@ -1,6 +1,7 @@
 """The core's CUDA path. test_fake_cuda.py also runs this file on the stand-in driver."""
 
 import ctypes
+import dataclasses
 import gc
 
 import numpy as np
@@ -292,3 +293,16 @@ def test_cuda_window_kernels_add_a_sampled_change_as_the_cpu_does(tmp_path):
     np.testing.assert_allclose(gpu.samples, cpu.samples, atol=1e-6)
     np.testing.assert_allclose(gpu.frames, cpu.frames, atol=1e-6)
     np.testing.assert_allclose(gpu.uncertainty, cpu.uncertainty, rtol=2e-7)
+
+
+@pytest.mark.parametrize("noise_values", [0, 37])
+def test_the_central_forecast_and_its_members_have_the_cpus_bits(tmp_path, noise_values):
+    spec = dataclasses.replace(CAUSAL, central=True, noise_values=noise_values)
+    path = write_bare_engine(tmp_path / "central.onnx", spec)
+    cpu, gpu = (
+        causal_copying_engine(path, device).rollout(
+            contexts(3), 7, step=3, ddim_steps=1, members=[0, 1, 0]
+        )
+        for device in ("cpu", "cuda:0")
+    )
+    assert_same(gpu, cpu)

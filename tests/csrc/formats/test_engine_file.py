@@ -52,7 +52,7 @@ def test_the_probe_catches_other_weights_where_there_is_no_checksum(small_onnx, 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"diffusion_rollout": 4}, "format 4.*upgrade"),
+        ({"diffusion_rollout": 5}, "format 5.*upgrade"),
         ({"schedule": "linear"}, "schedule"),
         ({"grid": [4, 4, 4]}, "two-dimensional"),
         ({"grid": [65536, 65536]}, "a frame must hold"),
