@@ -1,5 +1,6 @@
 """Time each Triton kernel of dit.kernels against the same work in PyTorch's fp16 libraries."""
 
+import copy
 import functools
 import json
 import warnings
@@ -19,7 +20,8 @@ with cli.needs_extra("export"):
     from export.kernels.engine import variants_for
     from export.kernels.interpret import Interpreter
     from export.kernels.tiles import REFERENCE_CONFIGS, Settings
-    from export.kernels.trial import REHEARSAL_ARCH, REHEARSAL_CONFIG, Trial, gpu_arch
+    from export.kernels.trial import REHEARSAL_ARCH, REHEARSAL_CONFIG, SAMPLES, Trial, gpu_arch
+    from training import lattice
     from training.model import LOGIT_SCALE, DiT, modulate, rotate
 
 ROWS = (2, 16, 240)
@@ -89,10 +91,53 @@ class Library:
         return rotate(qkv[:2], self.cos[first:], self.sin[first:]), qkv[2]
 
 
+class CompactLibrary:
+    """The same for a compact model, in the layers of the model itself."""
+
+    def __init__(self, trial: Trial, rows: int) -> None:
+        self.model: Any = copy.deepcopy(trial.model).to(trial.device).half()
+        config = self.config = self.model.config
+        random = functools.partial(torch.randn, device=trial.device, dtype=torch.float16)
+        self.fields = random(rows // SAMPLES, config.context * config.channels, *config.grid)
+        self.h = random(rows // SAMPLES, *config.corners, config.width)
+        self.noise = random(rows, *config.patches, config.noise)
+        self.gate = random(rows, *config.patches, config.tail_width)
+        self.central = random(rows, config.future, config.channels, *config.grid)
+
+    def rivals(self, kind: str) -> dict[str, Callable[[], object]]:
+        return {CHAIN: getattr(self, kind)}
+
+    def stem(self) -> Tensor:
+        patches = lattice.to_patches(self.fields, self.config.patch, self.config.periodic)
+        return self.model.embed.to_corners(patches, self.config.periodic)
+
+    def window_attention(self) -> Tensor:
+        model, block = self.model, self.model.blocks[self.config.attention_every - 1]
+        attended = block._attend(block.qkv(self.h), model.cos, model.sin, 0, self.config.periodic)
+        return self.h + block.projection(attended)
+
+    def conv_block(self) -> Tensor:
+        block = self.model.blocks[0]
+        hidden = block.up(block.mix.among_neighbours(self.h, self.config.periodic))
+        return self.h + block.down(F.gelu(hidden, approximate="tanh"))
+
+    def forecast(self) -> object:
+        model, periodic = self.model, self.config.periodic
+        hidden = F.gelu(model.tail_in.to_patches(self.h, periodic), approximate="tanh")
+        return model.head.to_patches(self.h, periodic), model.tail_gate(hidden)
+
+    def perturb(self) -> Tensor:
+        return self.gate * self.model.tail_noise.among_neighbours(self.noise, self.config.periodic)
+
+    def sample(self) -> Tensor:
+        return self.central + self.model._frames(self.model.tail_out(self.gate), self.config.grid)
+
+
 @torch.no_grad()
 def measure(trial: Trial, variants: dict[int, Settings], rows: int) -> list[dict[str, Any]]:
     """Microseconds a launch. Off a GPU everything runs, and every time is reported as None."""
-    runner, library = trial.runner(variants, rows), Library(trial, rows)
+    runner = trial.runner(variants, rows)
+    library = (CompactLibrary if trial.model.config.compact else Library)(trial, rows)
     if not trial.is_right(runner.predict()):
         raise EngineError(f"the kernels do not match PyTorch at {rows} rows")
 
@@ -107,7 +152,7 @@ def measure(trial: Trial, variants: dict[int, Settings], rows: int) -> list[dict
             if kind != "attention" or _is_available(work)
         }
         # The first launch, since the last attention has fewer queries than the library's.
-        launches = runner.launches(kind, ["step"])[:1]
+        launches = (runner.launches(kind, ["step"]) or runner.launches(kind))[:1]
         # The library takes a causal model's context from the cache, as a later step does.
         ours = reported(trial.time_launches(runner, launches, first=False))
         results.append({"kernel": kind, "rows": rows, "triton_us": ours, "library_us": rivals})
@@ -149,7 +194,7 @@ def as_table(report: dict[str, Any]) -> str:
     lines = [
         f"{report['gpu'] or 'A rehearsal on the CPU, which measures nothing'}; "
         f"torch {report['torch']}, Triton {report['triton']}",
-        f"{'shape':18}{'rows':>5}  {'kernel':10}{'library':15}{'Triton µs':>10}"
+        f"{'shape':18}{'rows':>5}  {'kernel':18}{'library':15}{'Triton µs':>10}"
         f"{'library µs':>11}{'ratio':>7}",
     ]
     for result in report["results"]:
@@ -157,7 +202,7 @@ def as_table(report: dict[str, Any]) -> str:
         for name, theirs in result["library_us"].items():
             times = f"{ours:10.1f}{theirs:11.1f}{theirs / ours:7.2f}" if ours else "not measured"
             lines.append(
-                f"{result['shape']:18}{result['rows']:5}  {result['kernel']:10}{name:15}{times}"
+                f"{result['shape']:18}{result['rows']:5}  {result['kernel']:18}{name:15}{times}"
             )
     return "\n".join(lines)
 

@@ -1,6 +1,7 @@
 """The core with no network in it: to time the rest of a window, and to read the core's noise."""
 
 import ctypes
+import dataclasses
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -34,6 +35,7 @@ def open_engine(
     """An engine whose v is zero. `watch` is called in place of the network."""
     shape = spec.grid, spec.channels, spec.context, spec.future
     bare = Spec(*shape, spec.mean, spec.std, causal=spec.causal, change_scale=spec.change_scale)
+    bare = dataclasses.replace(bare, central=spec.central, noise_values=spec.noise_values)
     path = write_bare_engine(folder / "no-network.onnx", bare)
 
     def bind(io: _core.Binding) -> SimpleNamespace:

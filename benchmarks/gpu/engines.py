@@ -25,10 +25,19 @@ from runtime.errors import EngineError
 from training.checkpoint import Checkpoint
 from training.model import Config
 
-# Few launches, so that the slowest checks can afford them. The second has no whole tile.
+# Few launches, so that the slowest checks can afford them. The ragged have no whole tile.
 SHALLOW = {
     "shallow": Config(depth=2),
     "ragged-causal": Config(grid=(45, 94), channels=3, depth=3, mask="causal"),
+    "ragged-compact": dataclasses.replace(
+        tiles.REFERENCE_CONFIGS["compact"],
+        grid=(45, 94),
+        channels=3,
+        periodic=(True, False),
+        conserved=(1,),
+        depth=2,
+        attention_every=1,
+    ),
 }
 REHEARSAL_MODEL = "tiny"
 CONFIGS = tiles.REFERENCE_CONFIGS | SHALLOW | {REHEARSAL_MODEL: REHEARSAL_CONFIG}

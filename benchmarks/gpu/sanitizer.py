@@ -45,7 +45,8 @@ def rollout_command(stage: Stage, model: str) -> list[str]:
     engine = engines.runnable(stage, model)
     spec = Spec.of(_core.EngineFile(bytes(engine)))
     variants = engines.target(stage, model)["variants"]
-    batch = -(-variants[-1]["min_rows"] // SAMPLES)
+    # A compact model's trunk has one row for each trajectory.
+    batch = -(-variants[-1]["min_rows"] // (1 if spec.central else SAMPLES))
     if stage.rehearsal:
         batch = engines.full_batch(stage)
     start = Path(stage.work, f"{model}.npy")

@@ -13,7 +13,7 @@ from runtime import Spec
 Json = dict[str, Any]
 
 SAMPLES = 2
-DDIM_STEPS = 10
+DDIM_STEPS = 10  # but a compact model has one
 
 # In a model's folder.
 SPEC = "spec.json"

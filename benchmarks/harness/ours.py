@@ -16,7 +16,8 @@ def roll_out(engine: Engine, contexts: np.ndarray, windows: int, **settings: Any
     """As many frames as `windows` fixed steps give, in fixed steps unless `settings` has a τ."""
     future = engine.spec.future
     rule = {"short_windows": False} if "tau" in settings else {"step": future}
-    defaults: dict[str, Any] = {"samples": SAMPLES, "ddim_steps": DDIM_STEPS, **rule}
+    steps = 1 if engine.spec.central else DDIM_STEPS
+    defaults: dict[str, Any] = {"samples": SAMPLES, "ddim_steps": steps, **rule}
     return engine.rollout(contexts, windows * future, **defaults | settings)
 
 

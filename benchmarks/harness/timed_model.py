@@ -17,6 +17,7 @@ from export import engines
 from export.random_models import random_context
 from runtime import Spec
 from training.checkpoint import Checkpoint
+from training.compact import CompactDiT, window_shift
 from training.diffusion import to_frames
 from training.model import Config, visible_tokens
 
@@ -52,6 +53,8 @@ def window_flops(config: Config) -> int:
     The last block has no context queries, a mask's hidden scores are left out, and so are the
     adaLN layers, which are a table. A causal model's context counts once.
     """
+    if config.compact:
+        return _compact_flops(config)
     width, seen = config.width, visible_tokens(config)
     future = config.future * config.frame_tokens
 
@@ -71,16 +74,30 @@ def window_flops(config: Config) -> int:
     return 2 * row * job.SAMPLES * job.DDIM_STEPS
 
 
+def _compact_flops(config: Config) -> int:
+    width, tail, outputs = config.width, config.tail_width, config.future * config.patch_size
+    attentions = sum(window_shift(config, block) is not None for block in range(config.depth))
+    token = 4 * config.context * config.patch_size + config.depth * 2 * config.mlp_ratio * width
+    token += attentions * (4 * width + 2 * config.attention_window**2)
+    patch = 4 * width * (outputs + tail) + tail**2
+    patch += job.SAMPLES * tail * (9 * config.noise + outputs)
+    return 2 * (config.tokens * token * width + config.frame_tokens * patch)
+
+
 @torch.no_grad()
 def reference(
     checkpoint: Checkpoint, context: np.ndarray, noise: np.ndarray, device: str
 ) -> np.ndarray:
-    """The accepted sample of one window, in fp32."""
+    """The accepted frames of one window, in fp32."""
     mean, std = window.normalisation(checkpoint.spec)
     past, x = (torch.tensor(a[None], device=device) for a in ((context - mean) / std, noise))
     # On a GPU the fused attention kernels multiply fp32 in TF32 parts.
     with nullcontext() if device == "cpu" else sdpa_kernel(SDPBackend.MATH):
-        x = torch_loop.ddim(eager_update(checkpoint.model.to(device), device), past, x)
+        model = checkpoint.model.to(device)
+        if isinstance(model, CompactDiT):
+            x = model.encode(past).central
+        else:
+            x = torch_loop.ddim(eager_update(model, device), past, x)
     checkpoint.model.cpu()
     return to_frames(past, x, checkpoint.spec.change_scale)[0].cpu().numpy() * std + mean
 

@@ -42,9 +42,14 @@ def ddim(update: Update, context: Tensor, x: Tensor) -> Tensor:
 
 
 def conclude(
-    context: Tensor, x: Tensor, mean: Tensor, std: Tensor, change_scale: float
+    context: Tensor,
+    x: Tensor,
+    mean: Tensor,
+    std: Tensor,
+    change_scale: float,
+    central: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    first, uncertainty, step, context = window.conclude(torch, context, x, change_scale)
+    first, uncertainty, step, context = window.conclude(torch, context, x, change_scale, central=central)
     return first * std + mean, uncertainty, step, context
 
 
@@ -91,6 +96,10 @@ class TorchLoop:
         self.frames.copy_(frames)
         self.context.copy_(advanced)
 
+    def give(self, noise: Tensor) -> None:
+        """Take the core's noise for the next window."""
+        self.noise.copy_(noise)
+
     def capture(self) -> None:
         """Make each window one CUDA graph: one that draws its noise, and one that is given it."""
         side = torch.cuda.Stream()
@@ -106,7 +115,7 @@ class TorchLoop:
         output = self.frames.new_empty(len(contexts), windows, *self.frames.shape[1:])
         for index in range(windows):
             if noise is not None:
-                self.noise.copy_(torch.from_numpy(noise[index]))
+                self.give(torch.from_numpy(noise[index]))
             if self.graphs:
                 self.graphs[noise is None].replay()
             else:

@@ -19,10 +19,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.common import timing
 from benchmarks.harness.job import SAMPLES, Job, Started
-from benchmarks.rivals import torch_loop, window
+from benchmarks.rivals import compact_rival, torch_loop, window
+from benchmarks.rivals.compact_rival import CompactLoop
 from benchmarks.rivals.torch_loop import TorchLoop
 from training import model as dit
 from training.checkpoint import Checkpoint
+from training.compact import CompactDiT
 from training.model import LOGIT_SCALE, DiT, KeysValues
 
 DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.half, "bf16": torch.bfloat16}
@@ -101,27 +103,29 @@ class TunedStep(nn.Module):
         return h, made
 
 
+def compiled(
+    function: Callable[..., Any], setting: Callable[[], AbstractContextManager[Any]], **options: Any
+) -> Callable[..., Any]:
+    fast = torch.compile(function, fullgraph=True, dynamic=False, **options)
+
+    def call(*arguments: Any) -> Any:
+        with torch.no_grad(), setting():
+            return fast(*arguments)
+
+    return call
+
+
 def compile_step(
     step: TunedStep, attention: Callable[[], AbstractContextManager[Any]], **options: Any
 ) -> torch_loop.Update:
     """Inside `attention()` the model attends in the way to be compiled."""
-
-    def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-        fast = torch.compile(function, fullgraph=True, dynamic=False, **options)
-
-        def call(*arguments: Any) -> Any:
-            with torch.no_grad(), attention():
-                return fast(*arguments)
-
-        return call
-
-    forward = compiled(step)
+    forward = compiled(step, attention, **options)
 
     def update(context: Any, x: Tensor, index: int) -> Tensor:
         return forward(context, x, *step.tables[index])
 
     causal = step.model.config.mask == "causal"
-    return torch_loop.with_cache(compiled(step.encode), update) if causal else update
+    return torch_loop.with_cache(compiled(step.encode, attention, **options), update) if causal else update
 
 
 def load(job: Job) -> Checkpoint:
@@ -143,8 +147,11 @@ def eager(job: Job) -> Started:
     checkpoint = load(job)
     if job.on_gpu:
         torch.set_float32_matmul_precision("high")
-    update = eager_update(checkpoint.model, job.device)
-    loop = TorchLoop(checkpoint.spec, job.trajectories, job.device, update)
+    model, sizes = checkpoint.model, (checkpoint.spec, job.trajectories, job.device)
+    if isinstance(model, CompactDiT):
+        loop: TorchLoop = CompactLoop(*sizes, model)
+    else:
+        loop = TorchLoop(*sizes, eager_update(model, job.device))
     return Started(loop, "tf32" if job.on_gpu else "fp32", "the model as it is trained")
 
 
@@ -189,19 +196,26 @@ def compiled_gpu(job: Job) -> Started:
     # Processes that compile side by side would spoil one another's autotuning.
     turn = functools.partial(_locked, Path(job.folder).parent / "gpu.lock")
     benchmarker.benchmark_gpu = turn()(benchmarker.benchmark_gpu)  # type: ignore[method-assign]
-    # A second race in this folder takes the same attention, and so finds its code in the cache.
-    chosen = Path(job.folder, f"attention-{job.device}-{job.rows}.txt")
-    if not chosen.exists():
-        with turn():
-            seconds = functools.partial(_sdpa_seconds, checkpoint.model, job.rows)
-            # In a rehearsal there is no choice.
-            chosen.write_text(min(GPU_ATTENTION, key=seconds) if job.on_gpu else "flash")
-    attention = chosen.read_text()
     options: dict[str, Any] = {"mode": "max-autotune-no-cudagraphs"}  # the loop does the capture
-    step = TunedStep(checkpoint.model, torch.half)
-    update = compile_step(step, lambda: sdpa_kernel(GPU_ATTENTION[attention]), **options)
-    conclude = torch.compile(torch_loop.conclude, fullgraph=True, dynamic=False, **options)
-    loop = TorchLoop(checkpoint.spec, job.trajectories, job.device, update, conclude=conclude)
+    model, sizes = checkpoint.model, (checkpoint.spec, job.trajectories, job.device)
+    if isinstance(model, CompactDiT):
+        optimise = functools.partial(compiled, setting=compact_rival.fusable, **options)
+        half = compact_rival.in_precision(model, torch.half)
+        loop: TorchLoop = CompactLoop(*sizes, half, optimise)
+        attention = "SDPA"
+    else:
+        # A second race in this folder takes the same attention, and so finds its code in the cache.
+        chosen = Path(job.folder, f"attention-{job.device}-{job.rows}.txt")
+        if not chosen.exists():
+            with turn():
+                seconds = functools.partial(_sdpa_seconds, model, job.rows)
+                # In a rehearsal there is no choice.
+                chosen.write_text(min(GPU_ATTENTION, key=seconds) if job.on_gpu else "flash")
+        attention = chosen.read_text()
+        step = TunedStep(model, torch.half)
+        update = compile_step(step, lambda: sdpa_kernel(GPU_ATTENTION[attention]), **options)
+        conclude = torch.compile(torch_loop.conclude, fullgraph=True, dynamic=False, **options)
+        loop = TorchLoop(*sizes, update, conclude=conclude)
     loop.context.normal_()  # kernels are tuned on these values, and zeros run faster than data
     loop.window(draw=True)
     if job.on_gpu:

@@ -25,18 +25,19 @@ def choose_step(xp: Any, uncertainty: Any, tau: float) -> Any:
 
 
 def conclude(
-    xp: Any, context: Any, x: Any, change_scale: float, tau: float = math.inf
+    xp: Any, context: Any, x: Any, change_scale: float, tau: float = math.inf, central: Any = None
 ) -> tuple[Any, Any, Any, Any]:
     """The first sample, the uncertainty (Eq. 4), the step (Eq. 5) and the next context.
 
     `xp` is the arrays' library. `context` has a row for each trajectory and `x` for each sample.
-    With an infinite τ the rule does all its work and every step is F.
+    With an infinite τ the rule does all its work and every step is F. A `central` forecast is
+    accepted in place of the first sample.
     """
     count, future = context.shape[0], x.shape[1]
     samples = x.reshape(count, SAMPLES, future, -1)
     squares = (samples - samples.mean(1)[:, None]) ** 2
     uncertainty = xp.sqrt(squares.sum((1, 3)) / (SAMPLES - 1))
-    first = x[::SAMPLES]
+    first = x[::SAMPLES] if central is None else central
     if change_scale:
         first, uncertainty = context[:, -1:] + change_scale * first, change_scale * uncertainty
     step = choose_step(xp, uncertainty, tau)

@@ -29,7 +29,7 @@ def run(job: Job) -> Json:
     hollow = no_network.open_engine(Path(job.folder), engine.spec, job.device, job.threads)
     found: Json = {"no_network_ms": 1000 * window_seconds(hollow)}
     del hollow
-    if job.on_gpu:
+    if job.on_gpu and not engine.spec.central:
         # With no network, nothing hides the copies. What does not grow with S is what shows.
         once, twice = window_seconds(engine), window_seconds(engine, ddim_steps=2 * DDIM_STEPS)
         found["exposed_share"] = (2 * once - twice) / once

@@ -78,9 +78,11 @@ def _scalar(kind: str, value: int | float) -> tl.tensor:
 
 
 def _dot(a: Any, b: Any, accumulator: Any, *options: Any) -> Any:
-    """In float64, since BLAS sums in an order that depends on the tile, and tensor cores do not."""
-    total = a.data.astype(np.float64) @ b.data.astype(np.float64) + accumulator.data
-    return interpreter.TensorHandle(total.astype(np.float32), accumulator.dtype.scalar)
+    """As tensor cores, 16 terms at a time. BLAS would sum in an order that depends on the tile."""
+    left, right, total = a.data.astype(np.float64), b.data.astype(np.float64), accumulator.data
+    for k in range(0, len(right), 16):
+        total = (left[:, k : k + 16] @ right[k : k + 16] + total).astype(np.float32)
+    return interpreter.TensorHandle(total, accumulator.dtype.scalar)
 
 
 def _patch_once() -> Callable[[Any], Any]:

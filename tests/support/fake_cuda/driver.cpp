@@ -82,6 +82,7 @@ char* const arena = static_cast<char*>(
     mmap(nullptr, kArena, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
 size_t used = 0;
 std::map<const char*, size_t> blocks, pinned;
+std::map<const char*, size_t> uploads;  // the hash of what a block was first filled with
 CUstream_st legacy;
 thread_local int depth = 0;
 std::string failure, reported;  // a kernel's, before and after the wait that returns it
