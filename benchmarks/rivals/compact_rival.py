@@ -99,7 +99,9 @@ def _convolve(
     side, taps = weight.shape[-1], []
     for offsets in itertools.product(range(side), repeat=len(periodic)):
         tap = u.to(weight.dtype)
-        for dim, (offset, ends, wraps) in enumerate(zip(offsets, padding, periodic, strict=True), 1):
+        for dim, (offset, ends, wraps) in enumerate(
+            zip(offsets, padding, periodic, strict=True), 1
+        ):
             if wraps:
                 tap = tap.roll(ends[0] - offset, dim)
             else:

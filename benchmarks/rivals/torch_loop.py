@@ -49,7 +49,9 @@ def conclude(
     change_scale: float,
     central: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    first, uncertainty, step, context = window.conclude(torch, context, x, change_scale, central=central)
+    first, uncertainty, step, context = window.conclude(
+        torch, context, x, change_scale, central=central
+    )
     return first * std + mean, uncertainty, step, context
 
 

@@ -125,7 +125,11 @@ def compile_step(
         return forward(context, x, *step.tables[index])
 
     causal = step.model.config.mask == "causal"
-    return torch_loop.with_cache(compiled(step.encode, attention, **options), update) if causal else update
+    return (
+        torch_loop.with_cache(compiled(step.encode, attention, **options), update)
+        if causal
+        else update
+    )
 
 
 def load(job: Job) -> Checkpoint:

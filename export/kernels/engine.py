@@ -12,11 +12,11 @@ import torch
 from export import metadata
 from export.kernels import tiles, weights
 from export.kernels.archs import ARCHS
-from export.kernels.compiler import RegisterRace, compile_kernel
 from export.kernels.chain import PackedPaper
 from export.kernels.compact import weights as compact_weights
 from export.kernels.compact.program import PackedCompact
 from export.kernels.compact.shape import CompactShape
+from export.kernels.compiler import RegisterRace, compile_kernel
 from export.kernels.program import Json
 from export.kernels.shape import Shape
 from runtime.backends import default_threads

@@ -24,7 +24,9 @@ def to_right_operand(matrix: torch.Tensor) -> torch.Tensor:
 @triton.jit
 def load_right_operand(start: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     """Straight into the registers of the warps that multiply, if they share out the columns."""
-    offsets = tl.arange(0, ROWS // 32)[:, None] * (32 * COLUMNS) + tl.arange(0, 32 * COLUMNS)[None, :]
+    offsets = (
+        tl.arange(0, ROWS // 32)[:, None] * (32 * COLUMNS) + tl.arange(0, 32 * COLUMNS)[None, :]
+    )
     pieces = tl.load(start + offsets).reshape(ROWS // 32, COLUMNS // 8, 8, 4, 4, 2)
     return pieces.permute(0, 4, 3, 5, 1, 2).reshape(ROWS, COLUMNS)
 

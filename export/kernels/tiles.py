@@ -121,7 +121,9 @@ def fallbacks(kind: str, first: Tiles, shape: AnyShape) -> list[Tiles]:
     if isinstance(shape, CompactShape):
         sizes = [(64, 4), (64, 8)] + [(32, 8), (16, 8)] * (kind != "window_attention")
         leaner = [
-            Tiles(n, size * bool(first.slice), warps, min(stages, first.stages), run=min(first.run, 2))
+            Tiles(
+                n, size * bool(first.slice), warps, min(stages, first.stages), run=min(first.run, 2)
+            )
             for (n, warps), (size, stages) in product(sizes, [(64, 2), (32, 1)])
             if n <= first.tokens
         ]

@@ -63,8 +63,12 @@ def perturb(
     if SHAPE.conserves:
         _, exists = _cells(tile, part, SHAPE, TILE)
         values = tl.where(exists, to_lines(tl.dot(move, weights, central), SHAPE.side), 0.0)
-        values = values.reshape(PLANES, values.shape[0] // PLANES, TILE // GROUP, GROUP * SHAPE.side)
-        values = values.permute(0, 2, 1, 3).reshape(PLANES * TILE // GROUP, COLUMNS // PLANES * GROUP)
+        values = values.reshape(
+            PLANES, values.shape[0] // PLANES, TILE // GROUP, GROUP * SHAPE.side
+        )
+        values = values.permute(0, 2, 1, 3).reshape(
+            PLANES * TILE // GROUP, COLUMNS // PLANES * GROUP
+        )
         groups = tile * (TILE // GROUP) + tl.arange(0, TILE // GROUP)[None, :]
         planes = (row * SHAPE.parts + part) * PLANES + tl.arange(0, PLANES)[:, None]
         totals = fold(values, 1).reshape(PLANES, TILE // GROUP)

@@ -215,7 +215,9 @@ def _convolve(
 
 
 @triton.jit
-def _stack(parts: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+def _stack(
+    parts: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr, COUNT: tl.constexpr
+) -> tl.tensor:
     """Every STEP-th of COUNT tensors, along new axes of size 2."""
     if STEP == COUNT:
         stacked = parts[FIRST]

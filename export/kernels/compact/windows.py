@@ -41,7 +41,7 @@ def window_attention(
     release_next(OVERLAP and EARLY)
     slot = tl.arange(0, TILE)
     visible = _token_in(slot[None, :], shift, SHAPE, TILE)[1]
-    if TILE > SHAPE.window:
+    if SHAPE.window < TILE:
         visible &= slot[:, None] // SHAPE.window == slot[None, :] // SHAPE.window
     origin = tl.program_id(1).to(tl.int64) * (SHAPE.tokens * WIDTH)
     tokens, _ = _token_in(slot[:, None], shift, SHAPE, TILE)
@@ -101,7 +101,13 @@ def _unshift(
 
 
 @triton.jit
-def _weights(source: tl.tensor, LOADED: tl.constexpr, LAYER: tl.constexpr, head: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+def _weights(
+    source: tl.tensor,
+    LOADED: tl.constexpr,
+    LAYER: tl.constexpr,
+    head: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> tl.tensor:
     """A head's matrix, from memory or from those loaded ahead."""
     SIZE: tl.constexpr = SHAPE.head_size
     if LOADED:
@@ -128,9 +134,17 @@ def _attend(
     TILE: tl.constexpr = inputs.shape[0]
     SIZE: tl.constexpr = SHAPE.head_size
     bias += head * SIZE
-    k = tl.dot(inputs, _weights(source, LOADED, 1, head, SHAPE), bias_rows(bias + SHAPE.heads * SIZE, TILE, SIZE))
+    k = tl.dot(
+        inputs,
+        _weights(source, LOADED, 1, head, SHAPE),
+        bias_rows(bias + SHAPE.heads * SIZE, TILE, SIZE),
+    )
     k = rotate(k, square_sums(k), cos, sin, 1.0)
-    v = tl.dot(inputs, _weights(source, LOADED, 2, head, SHAPE), bias_rows(bias + 2 * SHAPE.heads * SIZE, TILE, SIZE))
+    v = tl.dot(
+        inputs,
+        _weights(source, LOADED, 2, head, SHAPE),
+        bias_rows(bias + 2 * SHAPE.heads * SIZE, TILE, SIZE),
+    )
     v = v.to(tl.float16)
     q = tl.dot(inputs, _weights(source, LOADED, 0, head, SHAPE), bias_rows(bias, TILE, SIZE))
     q = rotate(q, square_sums(q), cos, sin, QUERY_LENGTH)
