@@ -59,7 +59,8 @@ def _race(report: Json, left_out: Sequence[str]) -> list[str]:
     return [
         "",
         f"Random weights, K = {SAMPLES}, S = {DDIM_STEPS} (1 for a compact model) and fixed steps "
-        "of F, from a host array to a host array. `ours is` says how many times faster our engine is than that row.",
+        "of F, from a host array to a host array. `ours is` says how many times faster "
+        "our engine is than that row.",
         *entries(report["rows"], [c for c in table.COLUMNS if c[1] not in left_out]),
         *entries(report["studies"], table.STUDY_COLUMNS),
     ]

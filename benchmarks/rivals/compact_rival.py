@@ -1,4 +1,4 @@
-"""The compact model in PyTorch: the trunk once for each trajectory, and the tail for each sample."""
+"""The compact model in PyTorch: the trunk for each trajectory, and the tail for each sample."""
 
 import copy
 import itertools
@@ -20,7 +20,7 @@ from training.model import LOGIT_SCALE, rotate
 
 
 class CompactLoop(torch_loop.TorchLoop):
-    """`optimise` is given the whole window as one function, so that a compiler can fuse across it."""
+    """`optimise` gets the whole window as one function, so that a compiler can fuse across it."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class CompactLoop(torch_loop.TorchLoop):
         self.uncertainty = self.advance(self.context, self.noise)
 
     def give(self, noise: Tensor) -> None:
-        rows = noise.reshape(len(self.noise), SAMPLES + 1, -1)
+        rows = noise.flatten(1).unflatten(0, (len(self.noise), -1))
         self.noise.flatten(2).copy_(rows[:, :SAMPLES, : self.noise[0, 0].numel()])
 
 

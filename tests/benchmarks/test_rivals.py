@@ -14,8 +14,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.common import no_network, timing
 from benchmarks.harness import timed_model, worker
 from benchmarks.harness.contenders import CONTENDERS, is_installed
-from benchmarks.harness.job import DDIM_STEPS, SAMPLES, Job
+from benchmarks.harness.job import DDIM_STEPS, NOISE, SAMPLES, Job
 from benchmarks.rivals import torch_loop, torch_rivals, window
+from export import parity
 from tests.support import oracle
 from tests.support.models import SMALL, random_checkpoint
 
@@ -123,6 +124,27 @@ def test_pytorch_rivals_match_with_a_cached_context_and_a_predicted_change(
     case.check(start(case.job(name)))
 
 
+@pytest.mark.parametrize("name", ["eager", "compile-fp16"])
+def test_compact_rivals_match_in_frames_and_uncertainty(name, traced, monkeypatch, tmp_path):
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    monkeypatch.setattr(benchmarker, "benchmark_gpu", benchmarker.benchmark_gpu)  # to be restored
+    sizes = dict(grid=(32, 32), periodic=(False, True), conserved=(1,), attention_every=1)
+    checkpoint = random_checkpoint(**SMALL | sizes, compact=True, mask="causal")
+    spec = checkpoint.spec
+    timed_model.TimedModel("compact", spec, checkpoint).write_inputs(tmp_path, 1, "cpu")
+    file = str(tmp_path / CONTENDERS[name].file)
+    job = Job(name, str(tmp_path), file, "cpu", torch.get_num_threads(), 1, 1, 0.0)
+    started, noise = start(job), np.load(tmp_path / NOISE)
+    frames = started.rollout(job.contexts(), 1, noise[None])
+    torch.set_flush_denormal(False)
+    assert worker.error_of(job, frames[0]) < TOLERANCES[started.precision]
+    mean, std = window.normalisation(spec)
+    v = parity.predict(checkpoint.model, (job.contexts() - mean) / std, noise[:SAMPLES], 1.0)
+    expected = oracle.uncertainty(spec.change_scale * v)
+    np.testing.assert_allclose(started.rollout.uncertainty[0], expected, rtol=5e-3)
+
+
 def test_compiled_gpu_rival_matches_when_rehearsed_on_the_cpu(case, traced, monkeypatch):
     from torch._inductor.runtime.benchmarking import benchmarker
 
@@ -186,6 +208,17 @@ def test_flops_are_those_that_pytorch_counts():
         step(context, x, *step.tables[0])
     expected = counter.get_total_flops() * SAMPLES * DDIM_STEPS
     assert timed_model.window_flops(checkpoint.model.config) == expected
+
+
+def test_a_compact_windows_flops_are_those_that_pytorch_counts_less_the_depthwise():
+    sizes = dict(grid=(32, 32), periodic=(True, True), attention_every=2)
+    model = random_checkpoint(**SMALL | sizes, compact=True, mask="causal").model
+    config = model.config
+    context, x = torch.randn(1, 2, 2, 32, 32), torch.randn(SAMPLES, 3, 2, 32, 32)
+    with FlopCounterMode(display=False) as counter:
+        model(context, x, None)
+    depthwise = 2 * 9 * config.width * config.tokens * config.depth
+    assert timed_model.window_flops(config) == counter.get_total_flops() - depthwise
 
 
 def test_a_causal_window_counts_and_computes_its_context_once():

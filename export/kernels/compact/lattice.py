@@ -15,7 +15,7 @@ def position(
 
 @triton.jit
 def wrap(index: tl.tensor, SIZE: tl.constexpr, WRAPS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """An index from -1 to SIZE along one axis, brought round if it is periodic, and if it exists."""
+    """An index from -1 to SIZE, brought round a periodic axis, and whether it exists."""
     if WRAPS:
         index = tl.where(index < 0, SIZE - 1, tl.where(index >= SIZE, 0, index))
         exists = tl.full(index.shape, True, tl.int1)

@@ -70,7 +70,7 @@ def _pack_attention(block: CompactBlock, shape: CompactShape) -> dict[str, Tenso
 
 
 def _pack_forecast(model: CompactDiT, shape: CompactShape) -> dict[str, Tensor]:
-    """The head's parts and then the tail's first layer, each (corner x, corner y, width, column)."""
+    """The head's parts and then the tail's first layer, each (2, 2, width, column)."""
     width, columns = shape.width, shape.columns
     layers = (_by_part(model.head.weight, shape), pad(model.tail_in.weight, columns))
     weight = torch.cat(layers).unflatten(0, (-1, columns)).permute(0, 3, 4, 2, 1)

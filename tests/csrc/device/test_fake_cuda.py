@@ -27,7 +27,8 @@ def test_the_core_launches_a_stored_engine_as_its_release_did(library):
 
 
 @pytest.mark.parametrize(
-    ("case", "capability", "tests"), [("small", "80", 6), ("small causal", "90", 7)]
+    ("case", "capability", "tests"),
+    [("small", "80", 6), ("small causal", "90", 7), ("small compact", "90", 7)],
 )
 def test_the_core_launches_an_engines_ptx(case, capability, tests, library):
     names = {"FAKE_CUDA": library, "FAKE_CUDA_CASE": case, "FAKE_CUDA_CAPABILITY": capability}

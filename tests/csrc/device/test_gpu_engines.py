@@ -11,10 +11,18 @@ import pytest
 
 from export import kernels, models, onnx_engine, parity
 from export.kernels.archs import archs_for
+from export.kernels.tiles import REFERENCE_CONFIGS
 from runtime import Engine, EngineError, _core
 from tests.support.denoisers import assert_same
 from tests.support.gpu import FAKE
-from tests.support.models import CAUSAL_SHAPES, SMALL, edited, random_checkpoint, random_context
+from tests.support.models import (
+    CAUSAL_SHAPES,
+    COMPACT,
+    SMALL,
+    edited,
+    random_checkpoint,
+    random_context,
+)
 
 pytestmark = pytest.mark.gpu
 real_gpu = pytest.mark.skipif(bool(FAKE), reason="needs a real GPU")
@@ -22,6 +30,11 @@ real_gpu = pytest.mark.skipif(bool(FAKE), reason="needs a real GPU")
 CASES = {
     "small": lambda: random_checkpoint(**SMALL),
     "small causal": lambda: random_checkpoint(**SMALL | {"mask": "causal"}),
+    "small compact": lambda: random_checkpoint(**COMPACT),
+    "compact": lambda: random_checkpoint(**vars(REFERENCE_CONFIGS["compact"])),
+    "awkward compact": lambda: random_checkpoint(
+        **COMPACT | dict(grid=(45, 94), channels=3, periodic=(True, False), width=128)
+    ),
     "bundled": lambda: models.load("cahn-hilliard"),
     "tokens-2560": lambda: random_checkpoint(patch=4),
     "awkward": lambda: random_checkpoint(grid=(45, 94), channels=3, mask="causal", depth=3),
@@ -96,7 +109,8 @@ def test_a_causal_windows_context_takes_no_launch_of_its_own(built):
         before = FAKE["launches"]
         engine.rollout(start, frames=1, step=1, ddim_steps=1)
     # The core itself begins, measures and advances.
-    assert FAKE["launches"] - before == 3 + 2 * config.depth + 1 + (config.mask == "full")
+    others = 4 if config.compact else 1 + (config.mask == "full")
+    assert FAKE["launches"] - before == 3 + 2 * config.depth + others
 
 
 @pytest.mark.skipif(not FAKE, reason="only the stand-in driver shows the grids")
@@ -104,6 +118,10 @@ def test_only_the_first_step_takes_the_context_along(built, monkeypatch):
     checkpoint, engine, grids = built[0], Engine(built[1], capture=False), []
     config, start = checkpoint.model.config, random_context(checkpoint.spec, 2)
     monkeypatch.setattr(FAKE, "execute", lambda kernel, launch, *_: grids.append(launch.grid[:2]))
+    if config.compact:  # the trunk has a row for each trajectory, and the tail one for each row
+        engine.rollout(start, 3, step=3, samples=3)
+        assert [height for _, height in grids[-8:]] == [2] * 6 + [8] * 2
+        return
     engine.rollout(start, 3, step=3, samples=3, ddim_steps=2)
     first, second = np.reshape(grids[-2 * (2 * config.depth + 1) :], (2, -1, 2))
     if config.mask == "causal":  # a tile for the context, and one for each of three samples
