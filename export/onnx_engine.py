@@ -14,12 +14,17 @@ from runtime.errors import EngineError
 from training import checkpoint as checkpoints
 from training import footprint
 from training.checkpoint import Checkpoint
+from training.model import Config
+
+
+def floats_for_a_row(config: Config) -> int:
+    """Unfused attention holds its logits and weights at once, and an arena rounds sizes up."""
+    keys = config.attention_window ** len(config.grid) if config.compact else config.tokens
+    return 4 * config.tokens * (config.heads * keys + 4 * config.width)
 
 
 def build(checkpoint: Checkpoint) -> bytes:
-    config = checkpoint.model.config
-    # Unfused attention holds its logits and weights at once, and an arena rounds sizes up.
-    row_floats = 4 * config.tokens * (config.heads * config.tokens + 4 * config.width)
+    row_floats = floats_for_a_row(checkpoint.model.config)
     memory.check_room(2 * row_floats, "checking dit.onnx", footprint.SMALLER_MODEL)
     model = build_graph(checkpoint.model, half=False)
     text = metadata.describe(checkpoint, row_bytes=4 * row_floats)

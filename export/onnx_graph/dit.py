@@ -1,49 +1,26 @@
-"""The DiT as an ONNX graph, with each block's rotary attention as one node (docs/formats.md).
-
-The graph is written out rather than traced: its initializers are then the checkpoint's own
-tensors, and its shape does not change with PyTorch's exporter.
-"""
+"""The paper's DiT as an ONNX graph, with each block's rotary attention as one node."""
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
 
-from export.onnx_graph import attention as onnx_attention
-from export.onnx_graph.attention import DOMAIN, OPSET, Attention
-from export.onnx_graph.builder import Builder
-from training.model import NORM_EPS, Config, DiT, visible_tokens
+from export.onnx_graph.attention import DOMAIN, Attention
+from export.onnx_graph.network import NetworkGraph
+from training.model import NORM_EPS, DiT, visible_tokens
 
 
-class DiTGraph:
+class DiTGraph(NetworkGraph):
     """Mirrors `training.model.DiT`.
 
     Tokens are (rows, frame, patch, width), or (rows, token, width) where all have one level.
     """
 
     def __init__(self, model: DiT, half: bool) -> None:
-        self.model, self.config, self.half, self.g = model, model.config, half, Builder()
-        self.weights = {name: t.detach().cpu().numpy() for name, t in model.state_dict().items()}
-        # Weights that fp16 holds exactly are stored so, which halves the file.
-        with np.errstate(over="ignore"):
-            narrow = {name: w.astype(np.float16) for name, w in self.weights.items()}
-        if all(np.array_equal(narrow[name], w) for name, w in self.weights.items()):
-            self.weights = narrow
+        super().__init__(model, half)
+        self.model = model
 
-    def weight(self, name: str, half: bool = False) -> str:
-        if self.weights[name].dtype == (np.float16 if half else np.float32):
-            return name
-        return self.g.Cast(name, to=TensorProto.FLOAT16 if half else TensorProto.FLOAT)
-
-    def linear(self, h: str, name: str, half: bool = False) -> str:
-        g = self.g
-        product = g.MatMul(h, g.Transpose(self.weight(f"{name}.weight", half), perm=[1, 0]))
-        return g.Add(product, self.weight(f"{name}.bias", half))
-
-    def narrow(self, h: str) -> str:
-        return self.g.Cast(h, to=TensorProto.FLOAT16) if self.half else h
-
-    def widen(self, h: str) -> str:
-        return self.g.Cast(h, to=TensorProto.FLOAT) if self.half else h
+    def cache_shapes(self) -> dict[str, list[int]]:
+        config = self.config
+        shape = [config.heads, config.context * config.frame_tokens, config.head_size]
+        return {f"{i}.{kind}": shape for i in range(config.depth) for kind in ("keys", "values")}
 
     def silu(self, h: str) -> str:
         return self.g.Mul(h, self.g.Sigmoid(h))
@@ -195,60 +172,3 @@ class DiTGraph:
             )
             h = self.finish_block(h, attended, rest, name)
         self.velocity(h, condition, -1)
-
-
-def cache_names(config: Config, prefix: str = "cache") -> list[str]:
-    return [f"{prefix}.{i}.{kind}" for i in range(config.depth) for kind in ("keys", "values")]
-
-
-def build_graph(
-    model: DiT, half: bool, apart: bool = False, whole: bool = False
-) -> onnx.ModelProto:
-    """With `half`, the blocks' products and the cache are in fp16. All else stays in fp32.
-
-    With `apart`, a causal graph's two passes are not joined: the first ends in outputs `cache.*`,
-    and the second starts from inputs `past.*`, whose first axis is `pasts`. Either pass's inputs
-    may be empty along their first axis, which leaves it out.
-
-    With `whole`, a causal model gets the graph of a `full` one with a mask in its attention: it has
-    no cache, and takes a context for each row and all F frames.
-    """
-    config, network = model.config, DiTGraph(model, half)
-
-    def frames(name: str, *axes: str | int) -> onnx.ValueInfoProto:
-        shape = [*axes, config.channels, *config.grid]
-        return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
-
-    def cached(names: list[str], axis: str) -> list[onnx.ValueInfoProto]:
-        tokens = config.context * config.frame_tokens
-        shape: list[str | int] = [axis, config.heads, tokens, config.head_size]
-        kind = TensorProto.FLOAT16 if half else TensorProto.FLOAT
-        return [helper.make_tensor_value_info(name, kind, shape) for name in names]
-
-    causal = config.mask == "causal" and not whole
-    future = "frames" if causal else config.future
-    inputs = [
-        frames("context", "trajectories" if causal else "rows", config.context),
-        frames("x", "rows", future),
-        helper.make_tensor_value_info("level", TensorProto.FLOAT, [1]),
-    ]
-    outputs = [frames("v", "rows", future)]
-    inner: list[onnx.ValueInfoProto] = []
-    if causal:
-        cache, past = cache_names(config), cache_names(config, "past")
-        network.write_encode(cache)
-        network.write_denoise(past if apart else cache)
-        (outputs if apart else inner).extend(cached(cache, "trajectories"))
-        inputs += cached(past, "pasts") if apart else []
-        functions = [onnx_attention.context_attention, onnx_attention.future_attention]
-    else:
-        network.write_full()
-        functions = [onnx_attention.full_attention]
-    weights = [numpy_helper.from_array(weight, name) for name, weight in network.weights.items()]
-    return helper.make_model(
-        helper.make_graph(network.g.nodes, "dit", inputs, outputs, weights, value_info=inner),
-        ir_version=9,
-        opset_imports=[helper.make_opsetid("", OPSET), helper.make_opsetid(DOMAIN, 1)],
-        functions=[function(config, half) for function in functions],
-        producer_name="diffusion-rollout",
-    )

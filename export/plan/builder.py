@@ -21,7 +21,8 @@ from runtime.backends.tensorrt import (
 from runtime.engine.spec import Spec
 from runtime.errors import EngineError
 from training.checkpoint import Checkpoint
-from training.model import Config, DiT
+from training.compact import Model
+from training.model import Config
 
 NAME_LIMIT = 4095  # bytes in a network's name
 ELEMENT_LIMIT = 2**31 - 1  # in a tensor
@@ -30,16 +31,26 @@ GRID_LIMIT = 65535  # blocks along y, where the plugin has its rows
 TUNED_ROWS = 16
 
 
+def fewest_rows(config: Config) -> int:
+    """Those of one trajectory: two samples, and a compact model's central forecast."""
+    return 2 + config.compact
+
+
 def row_limit(config: Config, plugin: bool) -> int:
     """The most rows at which every tensor keeps within TensorRT's limit."""
     per_token = max(3 * config.width, config.mlp_ratio * config.width, config.patch_size)
-    if not plugin:
+    if config.compact:
+        slots = config.attention_window ** len(config.grid)
+        # Windows at a wall have empty slots, at most as many again along each axis.
+        scores = config.heads * slots * 2 ** len(config.grid)
+        per_token = max(per_token, config.frames * config.patch_size, scores)
+    elif not plugin:
         # The scores count as a tensor even where TensorRT fuses them away.
         per_token = max(per_token, config.heads * config.tokens)
     return min(ELEMENT_LIMIT // (config.tokens * per_token), GRID_LIMIT)
 
 
-def standard_graph(model: DiT, cached: bool) -> onnx.ModelProto:
+def standard_graph(model: Model, cached: bool) -> onnx.ModelProto:
     """Standard operators alone. TensorRT finds the attention among them and fuses it."""
     graph = build_graph(model, half=True, apart=True, whole=not cached)
     # TensorRT's parser reads functions too, but their nodes' names then clash with the graph's.
@@ -57,16 +68,21 @@ def cache_of(graph: onnx.ModelProto) -> Shapes:
     }
 
 
-def profiles(spec: Spec, cache: Shapes, max_rows: int) -> list[dict[str, list[tuple[int, ...]]]]:
-    """For each of a plan's profiles, every dynamic input's least, usual and largest shape."""
-    usual = min(TUNED_ROWS, max_rows) // 2
+def profiles(
+    spec: Spec, cache: Shapes, max_rows: int, each: int = 2
+) -> list[dict[str, list[tuple[int, ...]]]]:
+    """For each of a plan's profiles, every dynamic input's least, usual and largest shape.
+
+    A trajectory usually has `each` rows.
+    """
+    usual = min(TUNED_ROWS, max_rows) // each
     # Trajectories, rows and frames.
-    sizes = [(1, 1, 1), (usual, 2 * usual, spec.future), (max_rows, max_rows, spec.future)]
+    sizes = [(1, 1, 1), (usual, each * usual, spec.future), (max_rows, max_rows, spec.future)]
     found = []
     for index in (ENCODE, DENOISE) if cache else (None,):
-        bounds = [profile_shapes(spec, cache, index, *each) for each in sizes]
+        bounds = [profile_shapes(spec, cache, index, *size) for size in sizes]
         found.append(
-            {name: [each[name] for each in bounds] for name in bounds[0] if name != "level"}
+            {name: [bound[name] for bound in bounds] for name in bounds[0] if name != "level"}
         )
     return found
 
@@ -117,7 +133,8 @@ def write_plan(
     config.max_aux_streams = 0  # the network is one chain, and each context would own the streams
     if name == RTX:
         _configure_rtx(library, config, arch)
-    for bounds in profiles(checkpoint.spec, cache_of(graph), max_rows):
+    each = fewest_rows(checkpoint.model.config)
+    for bounds in profiles(checkpoint.spec, cache_of(graph), max_rows, each):
         profile = check(builder.create_optimization_profile(), "create a profile")
         for tensor, shapes in bounds.items():
             profile.set_shape(tensor, *shapes)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from export.plan import isolated
-from export.plan.builder import TUNED_ROWS, row_limit, write_plan
+from export.plan.builder import TUNED_ROWS, fewest_rows, row_limit, write_plan
 from export.plan.trial import check_graph, try_plan
 from runtime import _core
 from runtime.backends import tensorrt
@@ -18,7 +18,7 @@ from training.checkpoint import Checkpoint
 # others get `PATIENCE` times what it took, within these bounds.
 PLAIN_SECONDS = 900
 PATIENCE, LEAST_SECONDS, MOST_SECONDS = 4, 120, 600
-FEWEST_ROWS = 2  # the samples of one trajectory
+TRAJECTORIES = 128  # that a plan has room for, unless its tensors would be too large
 
 
 @dataclass(frozen=True)
@@ -71,19 +71,24 @@ class Job:
 
     def candidates(self) -> list[Candidate]:
         """Each asks more of TensorRT than those before it. TensorRT-RTX has no plugins."""
-        causal = self.checkpoint.model.config.mask == "causal"
-        plugins = plugin_archs(self.arch) if self.library == FULL else ()
+        config = self.checkpoint.model.config
+        causal = config.mask == "causal"
+        plugins = plugin_archs(self.arch) if self.library == FULL and not config.compact else ()
         own = [PLAIN, Candidate(cached=True)] if causal else [PLAIN]
         return own + [Candidate(causal, arch) for arch in plugins]
+
+    @property
+    def fewest_rows(self) -> int:
+        return fewest_rows(self.checkpoint.model.config)
 
     def rows(self, plugin: bool) -> int:
         return min(self.max_rows, row_limit(self.checkpoint.model.config, plugin))
 
     def build(self, candidate: Candidate, seconds: float) -> Plan:
         rows = self.rows(plugin=candidate.plugin_arch is not None)
-        if rows < FEWEST_ROWS:
+        if rows < self.fewest_rows:
             raise EngineError(
-                f"at {FEWEST_ROWS} rows this model has a tensor of 2^31 elements, which is too "
+                f"at {self.fewest_rows} rows this model has a tensor of 2^31 elements, which is too "
                 f"many for TensorRT; {other_engine(self.arch)}"
             )
         path = self.source.with_name(f"{candidate.name}.plan")
@@ -96,17 +101,23 @@ class Job:
         """The build has `seconds`, and so has the trial."""
         plan = self.build(candidate, seconds)
         limits = (TUNED_ROWS, self.rows(plugin=True), self.rows(plugin=False))
-        rows = min(limit for limit in limits if limit >= FEWEST_ROWS)  # the same for every plan
-        trajectories = rows // FEWEST_ROWS
+        rows = min(
+            limit for limit in limits if limit >= self.fewest_rows
+        )  # the same for every plan
+        trajectories = rows // self.fewest_rows
         arguments = (str(self.source), str(plan.path), candidate.cached, trajectories)
         parity, window = isolated.call("the plan's trial", seconds, try_plan, *arguments)
-        return Passed(plan, parity, FEWEST_ROWS * trajectories, window)
+        return Passed(plan, parity, self.fewest_rows * trajectories, window)
 
 
-def build(checkpoint: Checkpoint, arch: str | None, max_rows: int = 256) -> tuple[bytes, str]:
+def build(
+    checkpoint: Checkpoint, arch: str | None, max_rows: int | None = None
+) -> tuple[bytes, str]:
     """Return a plan for 1 to `max_rows` rows, and a note of what it holds and what was checked."""
-    if max_rows < FEWEST_ROWS:
-        raise InputError(f"a plan needs room for {FEWEST_ROWS} rows or more, not {max_rows}")
+    fewest = fewest_rows(checkpoint.model.config)
+    max_rows = TRAJECTORIES * fewest if max_rows is None else max_rows
+    if max_rows < fewest:
+        raise InputError(f"a plan needs room for {fewest} rows or more, not {max_rows}")
     gpu = gpu_arch()
     library, arch = choose_library(arch, gpu)
     with tempfile.TemporaryDirectory() as folder:

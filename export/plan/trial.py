@@ -15,7 +15,7 @@ from export.plan.builder import standard_graph
 from runtime import Engine
 from runtime.backends import default_threads
 from training.checkpoint import Checkpoint
-from training.model import DiT
+from training.compact import Model
 
 WARM_WINDOWS, TIMED_WINDOWS = 5, 20
 
@@ -51,7 +51,7 @@ def open_session(graph: onnx.ModelProto) -> Any:
     return ort.InferenceSession(graph.SerializeToString(), options, ["CPUExecutionProvider"])
 
 
-def check_graph(model: DiT) -> parity.Parity:
+def check_graph(model: Model) -> parity.Parity:
     """Check the plain plan's graph on the CPU. That says nothing of TensorRT's kernels."""
     session = open_session(standard_graph(model, cached=False))
 

@@ -19,6 +19,7 @@ from importlib.util import find_spec
 from typing import Protocol
 
 from runtime import _core
+from runtime.engine.spec import Spec
 from runtime.errors import DeviceError, EngineError, InputError
 
 ONNX_BACKENDS = ("onnxruntime", "openvino")
@@ -70,7 +71,9 @@ def load(
         return TensorRT(file, device)
 
     has_openvino = all(map(find_spec, ("openvino", "onnx")))
-    if choice == "openvino" or (choice is None and has_openvino and not device.is_gpu):
+    # A compact model runs faster on ONNX Runtime, which also starts sooner.
+    prefers_openvino = has_openvino and not device.is_gpu and not Spec.of(file).central
+    if choice == "openvino" or (choice is None and prefers_openvino):
         if device.is_gpu:
             raise DeviceError("OpenVINO runs on the CPU only; use the onnxruntime back end")
         if not has_openvino:

@@ -29,7 +29,9 @@ class OpenVino(CpuBackend):
     def __init__(self, file: _core.EngineFile, device: _core.Device, threads: int) -> None:
         super().__init__(file, device, threads)
         self.core = ov.Core()
-        self.bf16 = "BF16" in self.core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        has_bf16 = "BF16" in self.core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        # A compact model subtracts its context's frames, and bf16 would keep little of the change.
+        self.bf16 = has_bf16 and not self.spec.central
         self.name = "OpenVINO bf16" if self.bf16 else "OpenVINO fp32"
         self.precision = "bf16" if self.bf16 else "f32"
         self.compiled: dict[tuple[object, ...], list[ov.CompiledModel]] = {}

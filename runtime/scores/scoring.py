@@ -172,7 +172,9 @@ def count_work(engine: Engine, result: Result) -> Scores:
     spec, passes = engine.spec, result.samples * result.ddim_steps
     counts = []
     for steps in map(window_steps, result.step):
-        if not spec.causal:
+        if spec.central:  # the trunk is nearly all of it, whatever the samples and their frames
+            work = len(steps) * (spec.context + spec.future)
+        elif not spec.causal:
             work = len(steps) * passes * (spec.context + spec.future)
         else:
             horizons = steps if result.tau is None else [spec.future] * len(steps)
