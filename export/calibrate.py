@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import shlex
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -70,11 +70,15 @@ def without_trust(rule: Calibration, tolerance: float) -> Calibration:
     )
 
 
-def bounded(spec: Spec, data: readers.Trajectories) -> Spec:
-    """A field is kept from going negative if it never did, in training or here."""
+def bounded(spec: Spec, data: readers.Trajectories, conserved: Sequence[int] = ()) -> Spec:
+    """A field is kept from going negative if it never did, in training or here.
+
+    A conserved field is not, since cutting it off would change its total.
+    """
     spec, lowest = spec.with_bounds(), channel_statistics(data).minimum
     return dataclasses.replace(
-        spec, nonnegative=tuple(c for c in spec.nonnegative if lowest[c] >= 0)
+        spec,
+        nonnegative=tuple(c for c in spec.nonnegative if lowest[c] >= 0 and c not in conserved),
     )
 
 
@@ -97,7 +101,7 @@ def calibrate(checkpoint: Checkpoint, args: argparse.Namespace) -> Calibration:
     # Learnt trajectories can still rank the step rules, where too few others would not.
     first = dataclasses.replace(everything, data=data.view(slice(args.trajectories)))
     choosing = new if new and len(new.rows) >= min(LEAST_LOOK, len(data)) else first
-    checkpoint.spec = bounded(spec, data)
+    checkpoint.spec = bounded(spec, data, checkpoint.model.config.conserved)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "dit.onnx" if args.device == "cpu" else "dit.kernels")
         bare = dataclasses.replace(checkpoint.spec, calibrations=())

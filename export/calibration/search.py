@@ -92,7 +92,8 @@ class Search:
                 self.attempt(candidate, tau=math.inf)
             ddim_steps = choose(self.trials).sampling["ddim_steps"]
         # Short windows make the sweep cheap, and Eq. 5 then checks the τ that it finds.
-        sweep.over_tau(lambda **rule: self.attempt(ddim_steps, spec.causal, **rule).scores)
+        short = spec.causal and not spec.central  # a compact model's trunk makes all F frames
+        sweep.over_tau(lambda **rule: self.attempt(ddim_steps, short, **rule).scores)
         adaptive = list(self.trials)
         sweep.over_steps(lambda **rule: self.attempt(ddim_steps, **rule).scores, spec.future)
         fixed = [t for t in self.trials if t.sampling.get("tau", 0) in (0, math.inf)]

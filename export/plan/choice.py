@@ -88,8 +88,8 @@ class Job:
         rows = self.rows(plugin=candidate.plugin_arch is not None)
         if rows < self.fewest_rows:
             raise EngineError(
-                f"at {self.fewest_rows} rows this model has a tensor of 2^31 elements, which is too "
-                f"many for TensorRT; {other_engine(self.arch)}"
+                f"at {self.fewest_rows} rows this model has a tensor of 2^31 elements, which is "
+                f"too many for TensorRT; {other_engine(self.arch)}"
             )
         path = self.source.with_name(f"{candidate.name}.plan")
         arguments = (str(self.source), str(path), self.library, self.arch)

@@ -204,9 +204,9 @@ def world(request, small, monkeypatch, tmp_path):
     return world
 
 
-def make_causal(world, cached):
+def make_causal(world, cached, **fields):
     """The plan is that of a causal model, with the graph and the profiles of a real build."""
-    world.checkpoint = random_checkpoint(**SMALL | {"mask": "causal"})
+    world.checkpoint = random_checkpoint(**SMALL | {"mask": "causal"} | fields)
     graph = builder.standard_graph(world.checkpoint.model, cached)
     world.session = trial.open_session(graph)
     world.bounds = builder.profiles(world.checkpoint.spec, builder.cache_of(graph), MAX_ROWS)

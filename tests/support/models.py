@@ -6,7 +6,7 @@ from export import metadata
 from export.random_models import random_checkpoint, random_context
 from tests.support.paths import STORED
 
-__all__ = ["CAUSAL_SHAPES", "SMALL", "edited", "random_checkpoint", "random_context"]
+__all__ = ["CAUSAL_SHAPES", "COMPACT", "SMALL", "edited", "random_checkpoint", "random_context"]
 
 # Non-square and multi-channel, so that a transpose shows.
 SMALL = {
@@ -17,6 +17,17 @@ SMALL = {
     "patch": 4,
     "width": 64,
     "depth": 2,
+}
+
+# With a wall, a conserved field, and attention in windows of both shifts that have empty slots.
+COMPACT = SMALL | {
+    "compact": True,
+    "mask": "causal",
+    "periodic": (True, False),
+    "conserved": (0,),
+    "attention_every": 1,
+    "attention_window": 4,
+    "mlp_ratio": 2,
 }
 
 # Those of the bundled models.

@@ -109,7 +109,9 @@ def survey(store: Store, stored: Grid, may_flip: Sequence[str], origin: float | 
         turned = np.broadcast_to(grid.turn(found.values), stored.shape)
         if name == LONGITUDE and X in axes and axes[X].name == found.name:
             turned = np.broadcast_to(coordinates.along(axes[X].values, [X], SPACE), stored.shape)
-        marks = [float(f"{v:.7g}") if np.isfinite(v) else None for v in turned[_marked(turned)]]
+        marks = [
+            float(f"{v:.7g}") if np.isfinite(v) else None for v in turned[marked_cells(turned)]
+        ]
         place.append(Landmarks(name, "" if name in EARTH else found.units, tuple(marks)))
         cell = slopes(found.values, name == LONGITUDE)[1].max()
         share = TOLERANCE * stored.shape[SPACE.index(name)] if name in SPACE else CELL_SHARE
@@ -120,7 +122,7 @@ def survey(store: Store, stored: Grid, may_flip: Sequence[str], origin: float | 
     return replace(grid, axes=axes, place=(*place,), slack=slack, moves=moves)
 
 
-def _marked(array: np.ndarray) -> tuple[np.ndarray, ...]:
+def marked_cells(array: np.ndarray) -> tuple[np.ndarray, ...]:
     """The first cell, the far end of each axis, and four cells along the diagonal."""
     shares = [
         np.zeros(array.ndim),

@@ -14,7 +14,7 @@ from runtime.backends.onnxruntime import ort
 from runtime.scores import metrics
 from tests.support import c_library, fake_cuda
 from tests.support.denoisers import SPEC, assert_same, contexts, lenient
-from tests.support.models import SMALL, random_checkpoint, random_context
+from tests.support.models import COMPACT, SMALL, random_checkpoint, random_context
 
 pytestmark = c_library.needs_library
 FRAMES = 11
@@ -69,6 +69,16 @@ def test_bit_for_bit_on_the_same_onnxruntime(
     result = in_c(host_on_pythons_onnxruntime, path, context, threads=threads, samples=samples)
     assert_same(result, expected)
     np.testing.assert_array_equal(result.error_estimate, expected.error_estimate)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_compact_model_bit_for_bit(host_on_pythons_onnxruntime, threads, tmp_path):
+    checkpoint, path = random_checkpoint(**COMPACT), tmp_path / "dit.onnx"
+    path.write_bytes(onnx_engine.build(checkpoint))
+    context = random_context(checkpoint.spec)
+    expected = Engine(path, threads=1).rollout(context, FRAMES, seed=SEED, ids=[ID])
+    result = in_c(host_on_pythons_onnxruntime, path, context, threads=threads, ddim_steps=1)
+    assert_same(result, expected)
 
 
 def test_to_rounding_on_the_librarys_own_onnxruntime(host, adaptive):

@@ -19,11 +19,12 @@ from export.plan.ptx import compile_plugin
 from runtime import Calibration, DeviceError, Engine, EngineError, InputError, _core
 from runtime.backends import tensorrt
 from runtime.backends.tensorrt import FULL, RTX, RTX_ARCHS, installed
-from tests.support.models import CAUSAL_SHAPES, SMALL, random_checkpoint, random_context
+from tests.support.models import CAUSAL_SHAPES, COMPACT, SMALL, random_checkpoint, random_context
 from training.model import Config
 
 needs_rtx = pytest.mark.skipif(not installed(RTX), reason="needs tensorrt-rtx")
 GPU_SHAPES = {"full": {}, "ragged causal": {"grid": (37, 50), "mask": "causal"}, **CAUSAL_SHAPES}
+GPU_SHAPES["compact"] = COMPACT
 
 
 @pytest.fixture
@@ -73,6 +74,20 @@ def test_rtx_builds_a_plan_with_a_cache(causal, tmp_path):
     causal.save(job.source)
     assert job.candidates() == [choice.PLAIN, choice.Candidate(cached=True)]
     assert b"past.1.values" in job.build(job.candidates()[1], 600).path.read_bytes()
+
+
+@needs_rtx
+def test_rtx_builds_both_plans_of_a_compact_model(machine, tmp_path):
+    machine(RTX)
+    checkpoint = random_checkpoint(**COMPACT)
+    stored = read_metadata(plan.build(checkpoint, "sm_120")[0], tmp_path)
+    assert stored["central"] and stored["max_rows"] == 3 * 128
+    job = choice.Job(checkpoint, tmp_path / "model.safetensors", FULL, "sm_120", 12)
+    checkpoint.save(job.source)
+    _, cached = job.candidates()
+    assert (
+        b"past.gate" in dataclasses.replace(job, library=RTX).build(cached, 600).path.read_bytes()
+    )
 
 
 @pytest.mark.parametrize("fields", [{}, {"depth": 1, "future": 1}, {"grid": (13, 18)}])
@@ -343,7 +358,7 @@ def test_the_plan_matches_pytorch(name, tmp_path):
 
     # Five trajectories in batches of three replay the graphs of two sizes, twice over.
     context = random_context(checkpoint.spec, trajectories=5)
-    settings = {"frames": 4, "step": 2, "ddim_steps": 3, "batch": 3}
+    settings = {"frames": 4, "step": 2, "ddim_steps": 1 if spec.central else 3, "batch": 3}
     plain = Engine(path, capture=False).rollout(context, **settings).frames
     for _ in range(2):
         np.testing.assert_allclose(engine.rollout(context, **settings).frames, plain, atol=5e-3)

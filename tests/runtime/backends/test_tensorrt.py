@@ -26,7 +26,7 @@ from tests.support.fake_tensorrt import (
     make_causal,
     real,
 )
-from tests.support.models import SMALL, random_checkpoint, random_context
+from tests.support.models import COMPACT, SMALL, random_checkpoint, random_context
 
 world = fake_tensorrt.world  # a fixture
 
@@ -114,6 +114,18 @@ def test_a_plain_causal_plan_takes_the_steps_of_the_other_back_ends(world, tmp_p
     assert set(world.passes) == {(4, 4, 3), (2, 2, 3)}  # contexts, rows and frames
     x = np.random.default_rng(0).standard_normal((6, 2, *engine.spec.frame_shape), np.float32)
     assert parity.relative_error(*(e.denoise(context, x, 0.5) for e in (engine, other))) < 2e-3
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_compact_plan_gives_the_members_of_dit_onnx(world, cached, tmp_path):
+    path = make_causal(world, cached, **COMPACT).write(arch=tensorrt.arch_of(_core.open_cpu()))
+    (tmp_path / "dit.onnx").write_bytes(onnx_engine.build(world.checkpoint))
+    context = random_context(world.checkpoint.spec, 2)
+    ours, theirs = (
+        engine.rollout(context, 4, step=2, members=[0, 1], batch=2).frames - context[:, -1:]
+        for engine in (Engine(path, "cpu", backend=TensorRT), Engine(tmp_path / "dit.onnx"))
+    )
+    assert parity.relative_error(ours, theirs) < 3e-3
 
 
 @pytest.mark.parametrize("cached", [False, True])

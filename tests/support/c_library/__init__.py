@@ -61,10 +61,22 @@ def static_host(prefix, folder, *libraries):
     return compile_host(folder, archive, "-Wl,--as-needed", *libraries, *flags)
 
 
-def run(host, engine, context, frames=1, device=CPU, threads=1, samples=2, seed=0, id=0, **env):
-    """With 3 DDIM steps, and with no help in finding libraries unless `env` gives it."""
+def run(
+    host,
+    engine,
+    context,
+    frames=1,
+    device=CPU,
+    threads=1,
+    samples=2,
+    seed=0,
+    id=0,
+    ddim_steps=3,
+    **env,
+):
+    """With no help in finding libraries unless `env` gives it."""
     inherited = {name: value for name, value in os.environ.items() if name != "LD_LIBRARY_PATH"}
-    arguments = map(str, (engine, device, threads, samples, 3, seed, id, frames))
+    arguments = map(str, (engine, device, threads, samples, ddim_steps, seed, id, frames))
     return subprocess.run(
         [host, *arguments], input=context.tobytes(), env=inherited | env, capture_output=True
     )
