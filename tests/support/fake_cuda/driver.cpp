@@ -310,7 +310,7 @@ CUresult cuMemcpyAsync(CUdeviceptr destination, CUdeviceptr source, size_t bytes
 }
 
 // Whether a block still holds what its first whole copy from the host gave it, as weights do.
-int fake_is_as_uploaded(char* start) {
+extern "C" int fake_is_as_uploaded(char* start) {
   return uploads.count(start) &&
          uploads[start] == std::hash<std::string_view>()({start, blocks.at(start)});
 }
