@@ -2,10 +2,15 @@
 
 import functools
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from export import onnx_engine, parity
 from runtime import DeviceError, Engine, InputError, _core, files
 from training.checkpoint import Checkpoint
+
+MANY_TOKENS = 4096  # beyond which a check of one row saves memory that matters
 
 
 def write(checkpoint: Checkpoint, path: Path, arch: str | None = None) -> str:
@@ -19,8 +24,13 @@ def write(checkpoint: Checkpoint, path: Path, arch: str | None = None) -> str:
 
 def write_onnx(checkpoint: Checkpoint, path: Path, arch: str | None) -> str:
     path.write_bytes(onnx_engine.build(checkpoint))
-    engine = Engine(path, backend="onnxruntime")
-    return f"On {engine.backend}: {parity.check(checkpoint.model, engine.denoise, half=False)}."
+
+    def denoise(*inputs: Any) -> np.ndarray:
+        """The engine opens once PyTorch is done, so that they do not need memory together."""
+        return Engine(path, backend="onnxruntime").denoise(*inputs)
+
+    rows = 1 if checkpoint.model.config.tokens > MANY_TOKENS else 2
+    return f"On ONNX Runtime fp32: {parity.check(checkpoint.model, denoise, False, rows)}."
 
 
 def write_kernels(checkpoint: Checkpoint, path: Path, arch: str | None) -> str:

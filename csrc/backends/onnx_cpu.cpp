@@ -54,6 +54,7 @@ class OnnxCpu final : public Backend {
   OnnxCpu(const EngineFile& file, int threads)
       : model_(file),
         threads_(threads),
+        central_(file.spec.central),
         encode_(model_.cache.empty() ? nullptr : session_for(Pass::encode, 1)),
         usual_(session_for(Pass::denoise, kDefaultSamples)) {
     name = "ONNX Runtime fp32";
@@ -79,6 +80,8 @@ class OnnxCpu final : public Backend {
     Ort::SessionOptions options;
     // A stated number of threads also turns off pinning, which fails under Slurm.
     options.SetIntraOpNumThreads(pool + 1);
+    if (central_)
+      options.DisableMemPattern();  // it gains a compact model no time, and takes memory
     options.AddConfigEntry("session.set_denormal_as_zero", "1");
     options.AddConfigEntry("session.force_spinning_stop", "1");
     for (const char* axis : {"rows", "trajectories"})
@@ -90,6 +93,7 @@ class OnnxCpu final : public Backend {
 
   const OnnxModel model_;
   const int threads_;
+  const bool central_;
   std::mutex mutex_;
   std::map<std::pair<Pass, int>, std::weak_ptr<Ort::Session>> sessions_;  // and by their pool
   const Session encode_, usual_;

@@ -22,7 +22,7 @@ from runtime.engine.spec import Spec
 from runtime.errors import EngineError
 from training.checkpoint import Checkpoint
 from training.compact import Model
-from training.model import Config
+from training.model import Config, DiT
 
 NAME_LIMIT = 4095  # bytes in a network's name
 ELEMENT_LIMIT = 2**31 - 1  # in a tensor
@@ -124,6 +124,7 @@ def write_plan(
     if plugin_arch:
         from export.plan import plugin  # Triton, which only the plugin needs, is for Linux alone
 
+        assert isinstance(checkpoint.model, DiT)
         graph = plugin.plugin_graph(checkpoint.model, plugin_arch)
     else:
         graph = standard_graph(checkpoint.model, cached)

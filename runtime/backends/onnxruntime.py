@@ -66,6 +66,8 @@ class OnnxRuntimeCpu(CpuBackend):
             options = ort.SessionOptions()
             # A stated number of threads also turns off pinning, which fails under Slurm.
             options.intra_op_num_threads = threads
+            # Planning a compact model's memory gains no time, and takes half as much again.
+            options.enable_mem_pattern = not self.spec.central
             options.add_session_config_entry("session.set_denormal_as_zero", "1")
             options.add_session_config_entry("session.force_spinning_stop", "1")
             for axis in ("rows", "trajectories"):
