@@ -57,15 +57,16 @@ def window_attention(
     wait_for_inputs(OVERLAP)
 
     inputs = to_half(tl.load(h_in + origin + offsets))
-    if AHEAD:
-        attended = ()
+    if AHEAD or STAGES == 1:  # the stream then needs no registers until every head has attended
+        source, attended = loaded if AHEAD else weight, ()
         for head in tl.static_range(HEADS):
-            attended += (_attend(inputs, loaded, True, qkv_bias, head, cos, sin, visible, SHAPE),)  # type: ignore[assignment]
-    stream = load_stream(h_in + origin + own) + bias_rows(projection_bias, TILE, WIDTH)
-    if AHEAD:
+            values = _attend(inputs, source, AHEAD, qkv_bias, head, cos, sin, visible, SHAPE)
+            attended += (values,)  # type: ignore[assignment]
+        stream = load_stream(h_in + origin + own) + bias_rows(projection_bias, TILE, WIDTH)
         for head in tl.static_range(HEADS):
-            stream = tl.dot(attended[head], loaded[3 * HEADS + head], stream)
+            stream = tl.dot(attended[head], _weights(source, AHEAD, 3, head, SHAPE), stream)
     else:
+        stream = load_stream(h_in + origin + own) + bias_rows(projection_bias, TILE, WIDTH)
         for head in tl.range(0, HEADS, num_stages=STAGES):
             values = _attend(inputs, weight, False, qkv_bias, head, cos, sin, visible, SHAPE)
             stream = tl.dot(values, _weights(weight, False, 3, head, SHAPE), stream)
