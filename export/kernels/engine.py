@@ -99,6 +99,7 @@ def variants_for(network: Network, arch: str) -> dict[int, tiles.Settings]:
                 f"{races.get(kind, cause)}. If your GPU is another, name it with --arch; "
                 "otherwise export dit.onnx or dit.plan"
             )
+        # No setting changes the order of a compact model's sums: see compact/trunk.py.
         alike = isinstance(network, PackedCompact) or tiles.same_order(few[kind], many[kind])
         if not alike or excess(kind, few[kind]):
             few[kind] = many[kind]

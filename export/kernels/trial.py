@@ -83,7 +83,7 @@ class Trial:
 
         def work() -> None:
             for launch in launches:
-                runner.launch(launch, a=1.0, b=0.0)  # which leaves x as it is
+                runner.launch(launch, a=1.0, b=0.0)  # which keeps x finite
 
         return self.time(work) / len(launches)
 

@@ -218,7 +218,7 @@ def _fastest(
 
     def measure(kind: str, choice: Tiles) -> float:
         runner = trial.runner({1: best | {kind: choice}}, rows)
-        v = runner.predict()
+        v = runner.predict().clone()
         if not trial.is_right(v):
             _say(f"  wrong result from {_title(kind, choice)}")
             return math.inf

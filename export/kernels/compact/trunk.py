@@ -6,7 +6,8 @@ float32 and (trajectory, token, width). `weights.py` gives the layout of the wei
 A few trajectories leave most of a GPU idle, and their time is the latency of the chain of launches.
 With AHEAD, a block therefore loads its weights while the launches before it still run. They are a
 second copy, `*_ahead`, in the order of the tensor cores' registers. Every sum has the same order
-either way, so the bits are the same.
+either way. Hopper multiplies small tiles with `mma` and large ones with `wgmma`, which both add 16
+terms at a time and round alike, so the bits are the same.
 """
 
 import triton

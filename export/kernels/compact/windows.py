@@ -57,20 +57,25 @@ def window_attention(
     wait_for_inputs(OVERLAP)
 
     inputs = to_half(tl.load(h_in + origin + offsets))
+    h_in, h_out = h_in + origin + own, h_out + origin + own
     if AHEAD or STAGES == 1:  # the stream then needs no registers until every head has attended
         source, attended = loaded if AHEAD else weight, ()
         for head in tl.static_range(HEADS):
             values = _attend(inputs, source, AHEAD, qkv_bias, head, cos, sin, visible, SHAPE)
             attended += (values,)  # type: ignore[assignment]
-        stream = load_stream(h_in + origin + own) + bias_rows(projection_bias, TILE, WIDTH)
-        for head in tl.static_range(HEADS):
-            stream = tl.dot(attended[head], _weights(source, AHEAD, 3, head, SHAPE), stream)
+        # Always true. Before Hopper, Triton gives all products of one scope the same split among
+        # the warps, and the projection's would make every warp hold all of `inputs`.
+        if AHEAD or shift >= 0:
+            stream = load_stream(h_in) + bias_rows(projection_bias, TILE, WIDTH)
+            for each in tl.static_range(HEADS):
+                stream = tl.dot(attended[each], _weights(source, AHEAD, 3, each, SHAPE), stream)
+            store_stream(h_out, stream, filled)
     else:
-        stream = load_stream(h_in + origin + own) + bias_rows(projection_bias, TILE, WIDTH)
+        stream = load_stream(h_in) + bias_rows(projection_bias, TILE, WIDTH)
         for head in tl.range(0, HEADS, num_stages=STAGES):
             values = _attend(inputs, weight, False, qkv_bias, head, cos, sin, visible, SHAPE)
             stream = tl.dot(values, _weights(weight, False, 3, head, SHAPE), stream)
-    store_stream(h_out + origin + own, stream, filled)
+        store_stream(h_out, stream, filled)
 
 
 @triton.jit

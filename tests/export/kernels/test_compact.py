@@ -11,12 +11,13 @@ from export.kernels.engine import network_of, variants_for
 from export.kernels.trial import gpu_arch
 from runtime.errors import EngineError
 from tests.support.kernel_cases import TOLERANCE, case, error, exact, predict
+from tests.support.models import COMPACT
 from training.model import Config
 
 BASE = dict(compact=True, mask="causal", patch=4, width=32, heads=1, mlp_ratio=2, depth=2)
 BASE |= dict(attention_every=1, context=2, future=3)
 MODELS = {
-    "periodic": dict(grid=(16, 48), periodic=(True, True), conserved=(0,), context=4, future=6),
+    "periodic": dict(grid=(8, 48), periodic=(True, True), conserved=(0,), context=4, future=6),
     "walls": dict(grid=(22, 37), channels=2, conserved=(1,), width=48, heads=2),
     "a seam, odd patches and small windows": dict(grid=(19, 10), patch=3, periodic=(True, False))
     | dict(channels=3, conserved=(0, 2), attention_window=3, noise=2, tail_width=20),
@@ -25,7 +26,7 @@ MODELS = {
     | dict(conserved=(0,), depth=1),
     "large patches, wide": dict(grid=(20, 33), patch=16, conserved=(0,), width=256, heads=2)
     | dict(depth=1, mlp_ratio=1, context=1, future=2, tail_width=100, attention_window=10),
-    "nothing conserved": dict(grid=(8, 12), channels=2, mlp_ratio=3, width=64, depth=1),
+    "nothing conserved": dict(grid=(8, 12), channels=3, mlp_ratio=3, width=64, depth=1),
 }
 
 
@@ -59,20 +60,23 @@ def test_both_variants_match_pytorch_with_the_same_bits(run, name):
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def test_emulated_ptx_matches_pytorch_with_the_same_bits_from_both_variants(arch):
-    model, context, x = compact_case("walls")
+    model, context, x = case(COMPACT, rows=2, samples=2)
+    network = network_of(model)
+    assert variants_for(network, arch) == tiles.look_up(network.shape, arch)[0], "a kernel spills"
     few, many = predict_with_each(arch, model, context, x)
     assert error(few, exact(model, context, x)[0]) < TOLERANCE
     assert torch.equal(few, many)
 
 
-def test_a_row_depends_on_neither_other_rows_nor_later_frames(run):
-    model, context, x = compact_case("periodic", rows=6, samples=3)
-    context[0], x[:3] = math.nan, math.nan
+@pytest.mark.parametrize("conserved", [(), (1,)])
+def test_a_row_depends_on_neither_other_rows_nor_later_frames(run, conserved):
+    model, context, x = case(BASE | MODELS["nothing conserved"] | dict(conserved=conserved), 4, 2)
+    context[0], x[:2] = math.nan, math.nan
     settings = table_settings(model)[1]
     whole = run(predict, model, context, x, settings)
-    assert whole[:3].isnan().all()
-    short = run(predict, model, context[1:], x[[5, 3], :2], settings)
-    assert torch.equal(short, whole[[5, 3], :2])
+    assert whole[:2].isnan().all()
+    short = run(predict, model, context[1:], x[[3], :2], settings)
+    assert torch.equal(short, whole[[3], :2])
 
 
 @pytest.mark.parametrize(("every", "launches"), [(3, 12), (0, 10)])
