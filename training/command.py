@@ -18,6 +18,7 @@ from runtime import Spec, cli, files, readers
 from runtime.errors import DeviceError, InputError
 from training import footprint, ranks
 from training.checkpoint import Checkpoint
+from training.compact_trainer import CompactTrainer
 from training.model import Config
 from training.presets import DEFAULT_STEPS, Recipe
 from training.trainer import Trainer, has_bf16, state_facts
@@ -62,6 +63,7 @@ def run(trainer: Trainer, state: Path) -> bool:
                 saved_at, validation = trainer.seconds, validation if stop else trainer.validate()
             if stop:
                 return False
+            validation = trainer.validate() if trainer.config.compact else validation
             text = f"step {trainer.steps}, loss {trainer.loss:.4f}"
             bar.set_postfix_str(
                 text + (f", validation {validation:.4f}" if validation else ""), False
@@ -72,22 +74,41 @@ def run(trainer: Trainer, state: Path) -> bool:
 
 def describe(checkpoint: Checkpoint, output: Path) -> str:
     record = checkpoint.recipe
-    validation = f", validation {record['validation_loss']:.4f}" if record["validation"] else ""
-    return (
-        f"wrote {output} after {record['steps_taken']} steps: loss {record['loss']:.4f}{validation}"
+    text = f"wrote {output} after {record['steps_taken']} steps: loss {record['loss']:.4f}"
+    if not checkpoint.model.config.compact:
+        return text + (
+            f", validation {record['validation_loss']:.4f}" if record["validation"] else ""
+        )
+    if not record["validation"]:
+        return f"{text}\nNo data was held out, so its error in a rollout is not known."
+    (rows, frames), ours = record["validation_shape"], record["validation_error"]
+    text += (
+        f"\nOver {frames} frames of {rows} held-out trajector{'y' if rows == 1 else 'ies'}, its "
+        f"relative L2 error is {ours:.3g}. Repeating the last given frame (persistence) scores "
+        f"{record['persistence_error']:.3g}."
     )
+    if record["kept_step"] < record["steps_taken"]:
+        text += f"\nThese are the weights of step {record['kept_step']}, which scored best."
+    if ours >= record["persistence_error"]:
+        text += "\nThe model is no better than persistence. Train for longer, or on more data."
+    return text
 
 
-def parse_arguments(parser: argparse.ArgumentParser, recipe: Recipe) -> argparse.Namespace:
-    """Add the shared flags, with the defaults of `recipe`, and parse."""
+def parse_arguments(
+    parser: argparse.ArgumentParser, recipe: Recipe, batch: str = ""
+) -> argparse.Namespace:
+    """Add the shared flags, with the defaults of `recipe`, and parse. `batch` words its own."""
     add, default = parser.add_argument, "default: %(default)s"
     add("--data", type=Path, required=True, help=readers.HELP)
     add("--output", type=Path, required=True, help="a .safetensors file")
     add("--steps", type=cli.positive, help=f"default: {DEFAULT_STEPS}, unless --minutes is given")
-    add("--minutes", type=float, help="a budget in time")
-    add("--batch", type=cli.positive, default=recipe.batch, help=f"over all ranks; {default}")
+    add("--minutes", type=float, help="train for this long")
+    add("--batch", type=cli.positive, help=f"over all ranks; default: {batch or recipe.batch}")
     add(
-        "--validation", type=float, default=recipe.validation, help=f"the share held out; {default}"
+        "--validation",
+        type=float,
+        default=recipe.validation,
+        help=f"the fraction of the data held out; {default}",
     )
     add(
         "--ema",
@@ -97,12 +118,28 @@ def parse_arguments(parser: argparse.ArgumentParser, recipe: Recipe) -> argparse
     )
     add("--seed", type=cli.natural, default=recipe.seed)
     add("--device", help="cpu or cuda:N; default: a GPU if there is one")
-    add("--compile", action="store_true", help="use torch.compile, which pays on long runs")
+    add("--compile", action="store_true", help="use torch.compile, which speeds up long runs")
+    add("--no-cuda-graph", action="store_true", help="launch a compact model's steps from Python")
     add("--overwrite", action="store_true", help="replace the output, and any run left unfinished")
-    add("--resume", action="store_true", help="go on with this command's run, if it began one")
-    add("--keep-outliers", action="store_true", help="train on values that look like -9999 does")
-    add("--time-step", type=float, metavar="T", help="between frames, if the file gives none")
-    add("--spacing", type=float, nargs=2, metavar=("X", "Y"), help="if the file gives none")
+    add("--resume", action="store_true", help="continue the unfinished run, if there is one")
+    add(
+        "--keep-outliers",
+        action="store_true",
+        help="accept values that look like fill values, such as -9999",
+    )
+    add(
+        "--time-step",
+        type=float,
+        metavar="T",
+        help="the time between frames, if the file gives none",
+    )
+    add(
+        "--spacing",
+        type=float,
+        nargs=2,
+        metavar=("X", "Y"),
+        help="the size of a cell, if the file gives none",
+    )
     readers.add_arguments(parser)
     args = parser.parse_args()
     if not (0 <= args.validation < 1 and 0 <= args.ema < 1):
@@ -119,7 +156,7 @@ def sampling_of(args: argparse.Namespace, data: readers.Trajectories) -> dict[st
     """The fields of a spec that the file or the flags give."""
     if (args.time_step and data.time_step) or (args.spacing and data.spacing):
         flag = "--time-step" if args.time_step and data.time_step else "--spacing"
-        raise InputError(f"{args.data} has coordinates that give its own; leave out {flag}")
+        raise InputError(f"{args.data} has its own coordinates, so leave out {flag}")
     return {
         "time_step": data.time_step or args.time_step,
         "time_units": data.time_units,
@@ -130,9 +167,23 @@ def sampling_of(args: argparse.Namespace, data: readers.Trajectories) -> dict[st
 
 def read_data(args: argparse.Namespace, spec: Spec | None = None) -> readers.Trajectories:
     """A run that an earlier release began goes on with the data as that release read it."""
-    state = state_path(args)
-    earlier = args.resume and state.exists() and state_facts(state)["settings"].get("format") == 1
+    earlier = resumed_settings(args).get("format") == 1
     return readers.from_arguments(args.data, args, spec, by_names=earlier)
+
+
+def resumed_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """Those of the unfinished run that this command goes on with, if there is one."""
+    state = state_path(args)
+    return state_facts(state)["settings"] if args.resume and state.exists() else {}
+
+
+def with_flags(recipe: Recipe, args: argparse.Namespace) -> Recipe:
+    return dataclasses.replace(
+        recipe,
+        steps=args.steps or (None if args.minutes else recipe.steps),
+        batch=args.batch or recipe.batch,
+        **{name: getattr(args, name) for name in ("minutes", "ema", "validation", "seed")},
+    )
 
 
 def state_path(args: argparse.Namespace) -> Path:
@@ -169,14 +220,8 @@ def execute(
     channels: tuple[str, ...],
     **facts: Any,
 ) -> None:
-    """Train by `recipe` as the shared flags amend it, and write the checkpoint."""
+    """Train by `recipe`, and write the checkpoint."""
     device, state = ranks.choose_device(args.device), state_path(args)
-    recipe = dataclasses.replace(
-        recipe,
-        steps=args.steps or (None if args.minutes else recipe.steps),
-        **{name: getattr(args, name) for name in ("minutes", "batch", "ema", "validation", "seed")},
-    )
-
     config = start.model.config if isinstance(start, Checkpoint) else start
 
     def train(place: ranks.Ranks) -> None:
@@ -192,8 +237,14 @@ def execute(
                 footprint.check_training(config, recipe, on_machine / place.count, has_bf16(device))
             resumes = args.resume and state.exists()
             # An earlier release may have begun it, on data with outliers.
-            trainer = Trainer(
-                data, start, recipe, place, args.compile, args.keep_outliers or resumes
+            trainer = (CompactTrainer if config.compact else Trainer)(
+                data,
+                start,
+                recipe,
+                place,
+                args.compile,
+                args.keep_outliers or resumes,
+                not args.no_cuda_graph,
             )
             if resumes:
                 trainer.load_state(state)
@@ -208,6 +259,9 @@ def execute(
         if not finished:
             sys.exit(f"stopped after {trainer.steps} steps; repeat the command with --resume")
 
+    if device.type == "cuda" and config.compact:
+        torch.set_float32_matmul_precision("high")
+        torch.backends.cudnn.benchmark = True
     torch.set_flush_denormal(True)
     try:
         with ranks.join(device) as place:

@@ -158,7 +158,7 @@ class CompactDiT(nn.Module):
     def encode(self, context: Tensor, crop: Crop | None = None) -> Cache:
         """The trunk, on normalised frames (batch, context, channel and input, *grid)."""
         periodic = crop.periodic if crop else self.config.periodic
-        differences = context.diff(dim=1) * self._over_cells(self.difference_gain)
+        differences = context.diff(dim=1) * self.over_cells(self.difference_gain)
         fields = torch.cat([differences, context[:, -1:]], dim=1).flatten(1, 2)
         h = self.embed.to_corners(lattice.to_patches(fields, self.config.patch, periodic), periodic)
         h = self._add_places(h.to(context.dtype), crop)
@@ -222,13 +222,13 @@ class CompactDiT(nn.Module):
     def _frames(self, patches: Tensor, grid: Sequence[int]) -> Tensor:
         config = self.config
         fields = lattice.to_cells(patches.to(self.output_gain.dtype), config.patch, grid)
-        frames = fields.unflatten(1, (config.future, -1)) * self._over_cells(self.output_gain)
+        frames = fields.unflatten(1, (config.future, -1)) * self.over_cells(self.output_gain)
         if config.conserved and tuple(grid) == config.grid:  # a crop's total does change
             mean = frames.mean(tuple(range(3, frames.ndim)), keepdim=True)
-            frames = frames - mean * self._over_cells(self.conserved)
+            frames = frames - mean * self.over_cells(self.conserved)
         return frames
 
-    def _over_cells(self, values: Tensor) -> Tensor:
+    def over_cells(self, values: Tensor) -> Tensor:
         return values.reshape(*values.shape, *[1] * len(self.config.grid))
 
 

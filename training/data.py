@@ -79,7 +79,9 @@ def check_symmetries(symmetries: tuple[str, ...], config: Config) -> None:
     if "shift" in symmetries and not any(config.periodic):
         raise InputError("the shift symmetry needs a periodic axis; pass --periodic")
     if "transpose" in symmetries and (len(set(config.grid)), len(set(config.periodic))) != (1, 1):
-        raise InputError("the transpose symmetry needs a square grid with like boundaries")
+        raise InputError(
+            "the transpose symmetry needs a square grid whose axes are both periodic or both not"
+        )
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def sampling_of(
     for name in unstated:
         print(
             f"This is not the model's training data, and it gives no {name.replace('_', ' ')}. The "
-            f"new model states none, unless you pass --{name.replace('_', '-')}.",
+            f"new model will record none unless you pass --{name.replace('_', '-')}.",
             file=sys.stderr,
         )
     return found
@@ -74,6 +74,11 @@ def main() -> None:
         parser.error("--spectrum and --overshoot must be 0 or more")
     command.check_output(args, args.model)
     parent = Checkpoint.load(args.model)
+    if parent.model.config.compact:
+        raise InputError(
+            f"{args.model} is a compact model, which samples in one step already; calibrate and "
+            "export it as it is. To have a model to distill, train with --preset tokens-640"
+        )
     if args.spectrum and min(parent.spec.grid) < 2:
         raise InputError("--spectrum needs at least two cells along each axis; leave it out")
     data = command.read_data(args, parent.spec)
@@ -86,6 +91,7 @@ def main() -> None:
         overshoot=args.overshoot,
     )
     channels = channels_of(args, data, parent.spec)
+    recipe = command.with_flags(recipe, args)
     command.execute(args, data, parent, recipe, channels, **sampling_of(args, data, parent))
 
 

@@ -3,21 +3,25 @@
 The figures lean low, so that a job that would fit is not refused.
 """
 
+import math
+
 import torch
 
 from runtime import memory
-from training.model import Config, DiT
+from training.chains import example_grid
+from training.compact import build_model
+from training.model import Config
 from training.presets import Recipe
 
 # For each token, in multiples of the width: what a block keeps for the backward pass, in float32,
 # and the most that a forward pass holds at once.
-KEPT_BY_BLOCK, HELD_AT_ONCE = 20, 12
+KEPT_BY_BLOCK, KEPT_BY_COMPACT_BLOCK, HELD_AT_ONCE = 20, 6, 12
 SMALLER_MODEL = "use a preset with larger patches, a smaller grid, or a machine with more"
 
 
 def weights(config: Config) -> int:
     with torch.device("meta"):
-        return sum(parameter.numel() for parameter in DiT(config).parameters())
+        return sum(parameter.numel() for parameter in build_model(config).parameters())
 
 
 def disk_bytes(config: Config) -> int:
@@ -29,6 +33,11 @@ def disk_bytes(config: Config) -> int:
 
 
 def training_bytes(config: Config, recipe: Recipe, value_bytes: float) -> float:
+    if config.compact:
+        patches = math.prod(example_grid(config)) / config.patch ** len(config.grid)
+        per_patch = KEPT_BY_COMPACT_BLOCK * config.width * config.depth
+        per_patch += 4 * config.frames * config.patch_size
+        return value_bytes * recipe.batch * recipe.unroll * patches * per_patch
     passes = 2 * (recipe.ddim_steps or 1) if recipe.objective == "distillation" else 1
     per_token = KEPT_BY_BLOCK * config.width * config.depth + 4 * config.patch_size
     return value_bytes * recipe.batch * passes * config.tokens * per_token

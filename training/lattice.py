@@ -64,7 +64,7 @@ def to_patches(fields: Tensor, patch: int, periodic: Sequence[bool]) -> Tensor:
 def to_cells(patches: Tensor, patch: int, grid: Sequence[int]) -> Tensor:
     """The inverse of `to_patches`."""
     blocks = patches.unflatten(-1, (-1, *[patch] * len(grid))).movedim(1 + len(grid), -1)
-    return join(blocks).movedim(-1, 1)[(..., *map(slice, grid))]
+    return join(blocks).movedim(-1, 1)[tuple(slice(size) for size in (None, None, *grid))]
 
 
 def to_windows(u: Tensor, side: int, shift: int, periodic: Sequence[bool]) -> Tensor:

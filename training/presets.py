@@ -14,6 +14,28 @@ PRESETS: dict[str, dict[str, Any]] = {
     "turbulent-layer": {"patch": 8, "depth": 6, "mask": "causal", "periodic": (True, False)},
 }
 
+# The same for compact models. `training.sizing` chooses the sizes that they leave out.
+COMPACT_PRESETS: dict[str, dict[str, Any]] = {
+    "compact": {},
+    "compact-anisotropic-diffusion": {
+        "patch": 4,
+        "width": 64,
+        "depth": 4,
+        "attention_every": 0,
+        "periodic": (True, True),
+        "conserved": (0,),
+    },
+    "compact-cahn-hilliard": {
+        "patch": 4,
+        "width": 128,
+        "depth": 9,
+        "attention_every": 0,
+        "periodic": (True, True),
+        "conserved": (0,),
+    },
+    "compact-turbulent-layer": {"patch": 4, "width": 128, "depth": 6, "periodic": (True, False)},
+}
+
 SYMMETRIES = ("shift", "flip", "transpose")
 DEFAULT_STEPS = 2000
 
@@ -26,14 +48,17 @@ class Recipe:
     batch: int = 8  # over all the ranks
     muon_rate: float = 4e-3
     adam_rate: float = 3e-3
+    weight_decay: float = 0.01  # Muon's
     warmup_steps: int = 50
+    cooldown: float = 0.5  # the last share of the budget, over which the rates fall to 0
     ema: float = 0.99  # the decay of the averaged weights, which are the ones kept
     validation: float = 0.05  # the share of the data that is held out
     seed: int = 0
     symmetries: tuple[str, ...] = ()
     predict: Literal["state", "change"] = "state"  # the change is from the last context frame
-    objective: Literal["diffusion", "regression", "distillation"] = "diffusion"
-    ddim_steps: int | None = None  # the one S that the other two objectives train for
+    objective: Literal["diffusion", "regression", "distillation", "compact"] = "diffusion"
+    ddim_steps: int | None = None  # the one S that the other objectives train for
+    unroll: int = 1  # the windows in a compact model's example, each from the one before
     # In distillation, the weights of keeping the truth's spectrum, and of staying in its range.
     spectrum: float = 0.0
     overshoot: float = 0.0
@@ -46,6 +71,16 @@ SYSTEMS = {
     "gray-scott": Recipe(symmetries=SYMMETRIES, predict="change"),
     "turbulent-layer": Recipe(symmetries=("shift",)),
 }
+
+COMPACT = Recipe(
+    muon_rate=3e-3,
+    weight_decay=0.1,
+    cooldown=0.8,
+    predict="change",
+    objective="compact",
+    ddim_steps=1,
+    unroll=2,
+)
 
 # An example is two windows here. The model is trained already, so the rates are lower.
 DISTILLATION = Recipe(batch=4, muon_rate=2e-3, adam_rate=1.5e-3, objective="distillation")

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -28,6 +29,15 @@ class Ranks:
         tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
         dist.all_reduce(tensor)
         return tensor.tolist()
+
+    def average(self, tensors: list[Any]) -> None:
+        """Replace each tensor by its mean over the ranks."""
+        if self.count == 1:
+            return
+        joined = torch.cat([tensor.flatten() for tensor in tensors]) / self.count
+        dist.all_reduce(joined)
+        for tensor, mean in zip(tensors, joined.split([t.numel() for t in tensors]), strict=True):
+            tensor.copy_(mean.view_as(tensor))
 
 
 def choose_device(name: str | None) -> torch.device:

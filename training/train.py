@@ -2,29 +2,162 @@
 
 import argparse
 import dataclasses
+import os
+import shlex
+import sys
+from typing import Any
 
-from runtime import cli
+from runtime import Trajectories, cli
 from runtime.errors import InputError
-from training.presets import PRESETS, SYMMETRIES, SYSTEMS, Recipe
+from training.presets import COMPACT, COMPACT_PRESETS, PRESETS, SYMMETRIES, SYSTEMS, Recipe
 
 with cli.needs_extra("export"):
-    from training import command
+    from training import command, footprint, ranks, sizing, survey
+    from training.data import hold_out
     from training.model import Config
+
+PAPER_PRESET = "tokens-640"
+SIZE_FLAGS = ("patch", "width", "depth", "attention_every")
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = cli.parser("training.train", __doc__)
     add, default = parser.add_argument, "default: %(default)s"
-    add("--preset", choices=PRESETS, default="tokens-640", help=default)
-    add("--mask", choices=("full", "causal"), help="default: full, or causal in a system's preset")
-    add("--loss", choices=("diffusion", "regression"), default="diffusion", help=default)
-    add("--predict", choices=("state", "change"), help="default: state, or as the preset says")
+    add(
+        "--preset",
+        choices=[*COMPACT_PRESETS, *PRESETS],
+        help=f"default: compact, or the paper's {PAPER_PRESET} if --mask or --loss is given",
+    )
+    add("--predict", choices=("state", "change"), help="default: change, or as the preset says")
     add("--context", type=cli.positive, default=Config.context, metavar="C", help=default)
     add("--future", type=cli.positive, default=Config.future, metavar="F", help=default)
     add("--channels", nargs="+", metavar="NAME", help="a name for each; default: the file's")
-    add("--periodic", nargs="*", choices=("x", "y"), help="default: as the file or preset says")
+    add(
+        "--periodic",
+        nargs="*",
+        choices=("x", "y"),
+        help="default: as the file, preset or data says",
+    )
     add("--symmetries", nargs="*", choices=SYMMETRIES, help="to augment scalar fields")
-    return command.parse_arguments(parser, Recipe())
+
+    add = parser.add_argument_group(
+        "a compact model", "Its sizes suit the data and the budget."
+    ).add_argument
+    add("--conserve", nargs="*", metavar="NAME", help="the fields whose totals must not change")
+    add("--patch", type=int, choices=(2, 4, 8), help="cells along each side of a patch")
+    add("--width", type=int, choices=(32, 64, 128, 256), help="values in a token")
+    add("--depth", type=cli.positive, help="the number of blocks")
+    add("--attention-every", type=cli.natural, metavar="N", help="blocks; 0 for no attention")
+    add(
+        "--unroll",
+        type=cli.positive,
+        metavar="N",
+        help=f"windows in an example; default: {COMPACT.unroll}",
+    )
+    add("--rate", type=float, default=None, metavar="FACTOR", help="multiplies the learning rates")
+
+    add = parser.add_argument_group("the paper's model").add_argument
+    add("--mask", choices=("full", "causal"), help="default: full, or causal in a system's preset")
+    add("--loss", choices=("diffusion", "regression"), help="default: diffusion")
+    args = command.parse_arguments(
+        parser, Recipe(), "8, or for a compact model what suits the device"
+    )
+
+    # A run goes on as it began, also if the paper's model was the default then.
+    resumed = command.resumed_settings(args)
+    paper = args.mask or args.loss or (resumed and not resumed.get("compact"))
+    args.preset = args.preset or (PAPER_PRESET if paper else "compact")
+    others = (
+        ("conserve", *SIZE_FLAGS, "unroll", "rate") if args.preset in PRESETS else ("mask", "loss")
+    )
+    for name in others:
+        if getattr(args, name) is not None:
+            kind = "a compact model" if args.preset in PRESETS else "the paper's model"
+            parser.error(
+                f"--{name.replace('_', '-')} is for {kind}, and {args.preset} is not; leave it out"
+            )
+    if args.rate is not None and not 0 < args.rate <= 100:
+        parser.error("--rate must be over 0 and at most 100")
+    return args
+
+
+def say(text: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(text, file=sys.stderr)
+
+
+def paper_model(args: argparse.Namespace, shape: dict[str, Any]) -> tuple[Config, Recipe]:
+    config = Config(**PRESETS[args.preset] | shape | ({"mask": args.mask} if args.mask else {}))
+    recipe = dataclasses.replace(
+        SYSTEMS.get(args.preset, Recipe()),
+        objective=args.loss or "diffusion",
+        ddim_steps=1 if args.loss == "regression" else None,
+    )
+    return config, command.with_flags(recipe, args)
+
+
+def compact_model(
+    args: argparse.Namespace, shape: dict[str, Any], data: Trajectories, names: tuple[str, ...]
+) -> tuple[Config, Recipe]:
+    device, recipe = ranks.choose_device(args.device).type, command.with_flags(COMPACT, args)
+    seen = hold_out(data, recipe.validation, args.context + args.future)[0]
+    grid, channels = shape["grid"], shape["channels"]
+    sizes = sizing.choose_sizes(grid, channels, recipe.steps, recipe.minutes, device)
+    resumed = command.resumed_settings(args)  # which keeps its sizes on another device
+    sizes |= {name: resumed[name] for name in sizes if resumed.get("compact")}
+    sizes |= COMPACT_PRESETS[args.preset] | shape
+    sizes |= {name: getattr(args, name) for name in SIZE_FLAGS if getattr(args, name) is not None}
+    sizes |= sizing.dependent_sizes(grid, channels, sizes["patch"], sizes["width"])
+    if "periodic" not in sizes:
+        sizes["periodic"] = survey.periodic_axes(seen)
+        if axes := [name for name, wraps in zip("xy", sizes["periodic"], strict=True) if wraps]:
+            say(f"The data looks periodic along {' and '.join(axes)}; --periodic overrides that.")
+    sizes["conserved"] = conserved_channels(args, seen, names, sizes.get("conserved", ()))
+    config = Config(**sizes, compact=True, mask="causal")
+
+    count = int(os.environ.get("WORLD_SIZE", 1))
+    system = SYSTEMS.get(args.preset.removeprefix("compact-"))
+    recipe = dataclasses.replace(
+        recipe,
+        batch=args.batch or resumed.get("batch") or sizing.choose_batch(config, device, count),
+        # The model cannot tell one place on a periodic axis from another, so shifts cost nothing.
+        symmetries=system.symmetries if system else ("shift",) * any(config.periodic),
+        unroll=args.unroll or recipe.unroll,
+        muon_rate=recipe.muon_rate * (args.rate or 1),
+        adam_rate=recipe.adam_rate * (args.rate or 1),
+    )
+    say(
+        f"A compact model of {footprint.weights(config) / 1e6:.2f} million weights: patch "
+        f"{config.patch}, width {config.width}, depth {config.depth}, in batches of {recipe.batch}."
+    )
+    return config, recipe
+
+
+def conserved_channels(
+    args: argparse.Namespace, data: Trajectories, names: tuple[str, ...], preset: tuple[int, ...]
+) -> tuple[int, ...]:
+    """Those of the flag or the preset. Without any, those that the data keeps are suggested."""
+    if unknown := [name for name in args.conserve or () if name not in names]:
+        raise InputError(f"--conserve names {unknown[0]}, and the channels are {', '.join(names)}")
+    chosen = preset if args.conserve is None else tuple(sorted({*map(names.index, args.conserve)}))
+    if args.predict == "state":
+        if chosen:
+            raise InputError("--conserve needs --predict change")
+        return ()
+    drifts = survey.drifts(data)
+    for index in chosen:
+        if drifts[index] > survey.MOST_DRIFT:
+            raise InputError(
+                f"the data does not keep the total of {names[index]}: its mean moves by "
+                f"{drifts[index]:.2g} standard deviations; pass --conserve without that name"
+            )
+    kept = [name for name, drift in zip(names, drifts, strict=True) if drift < survey.KEPT_DRIFT]
+    if kept and not chosen and args.conserve is None:
+        say(
+            f"The data keeps the total of {' and '.join(kept)}. To make forecasts keep it too, "
+            f"pass --conserve {shlex.join(kept)}"
+        )
+    return chosen
 
 
 def main() -> None:
@@ -36,32 +169,33 @@ def main() -> None:
     )
     if len(channels) != data.shape[2]:
         raise InputError(f"--channels gives {len(channels)} names for {data.shape[2]} channels")
-    periodic = data.periodic
+    shape = {
+        "grid": data.shape[3:],
+        "channels": len(channels),
+        "context": args.context,
+        "future": args.future,
+    }
     if args.periodic is not None:
-        periodic = "x" in args.periodic, "y" in args.periodic
-    chosen = {"mask": args.mask, "periodic": periodic}
-    config = Config(
-        grid=(data.shape[3], data.shape[4]),
-        channels=len(channels),
-        context=args.context,
-        future=args.future,
-        **PRESETS[args.preset] | {name: value for name, value in chosen.items() if value},
-    )
-    recipe = SYSTEMS.get(args.preset, Recipe())
+        shape["periodic"] = "x" in args.periodic, "y" in args.periodic
+    elif data.periodic:
+        shape["periodic"] = data.periodic
+    if args.preset in PRESETS:
+        config, recipe = paper_model(args, shape)
+    else:
+        config, recipe = compact_model(args, shape, data, channels)
     recipe = dataclasses.replace(
         recipe,
         symmetries=recipe.symmetries if args.symmetries is None else tuple(args.symmetries),
         predict=args.predict or recipe.predict,
-        objective=args.loss,
-        ddim_steps=1 if args.loss == "regression" else None,
     )
+    system = args.preset.removeprefix("compact-")
     command.execute(
         args,
         data,
         config,
         recipe,
         channels,
-        system=args.preset if args.preset in SYSTEMS else "",
+        system=system if system in SYSTEMS else "",
         **command.sampling_of(args, data),
     )
 

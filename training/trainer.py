@@ -18,34 +18,21 @@ from runtime import files
 from runtime.engine.spec import Spec
 from runtime.errors import InputError
 from runtime.readers import Trajectories, wrap
-from training import diffusion, distillation
+from training import diffusion, distillation, optimizers
 from training.checkpoint import Checkpoint
+from training.compact import Model, build_model
 from training.data import Examples, channel_statistics, check_symmetries, hold_out
 from training.fingerprints import Fingerprints
-from training.model import Config, DiT
+from training.model import Config
 from training.outliers import Extremes
 from training.parent import inherited_spec
 from training.presets import Recipe
 from training.ranks import Ranks
 
 STATE_KEY = "diffusion_rollout_training"
-STATE_FORMAT = 2  # format 1 read its data by names alone, and a run that it began goes on so
+# Format 3 adds compact models. Format 1 read its data by names alone, and its runs go on so.
+STATE_FORMAT = 3
 VALIDATION_EXAMPLES = 32
-
-
-def make_optimizers(model: DiT, recipe: Recipe) -> list[torch.optim.Optimizer]:
-    """Muon for the blocks' matrices, and AdamW for the rest."""
-    matrices: list[Tensor] = []
-    rest: list[Tensor] = []
-    for name, parameter in model.named_parameters():
-        hidden = name.startswith("blocks") and parameter.ndim == 2 and "modulation" not in name
-        (matrices if hidden else rest).append(parameter)
-    return [
-        torch.optim.Muon(
-            matrices, recipe.muon_rate, weight_decay=0.01, adjust_lr_fn="match_rms_adamw"
-        ),
-        torch.optim.AdamW(rest, recipe.adam_rate, betas=(0.9, 0.95), weight_decay=0, fused=True),
-    ]
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -60,10 +47,14 @@ def state_facts(path: Path) -> dict[str, Any]:
         with safetensors.safe_open(path, "pt") as file:
             return json.loads((file.metadata() or {})[STATE_KEY])
     except (safetensors.SafetensorError, KeyError, ValueError) as error:
-        raise InputError(f"{path} is not a whole training state: {error}") from error
+        raise InputError(f"{path} is not a readable training state: {error}") from error
 
 
 class Trainer:
+    """Trains the paper's model. `CompactTrainer` replaces its examples, its loss and its result."""
+
+    LOSS_WEIGHT = 0.01  # of the newest loss, in the average that is shown
+
     def __init__(
         self,
         data: np.ndarray | Trajectories,
@@ -72,6 +63,7 @@ class Trainer:
         ranks: Ranks,
         compiled: bool = False,
         keep_outliers: bool = False,
+        cuda_graph: bool = True,
     ) -> None:
         """`start` is the shape of a new model, or a trained one, which keeps its normalisation."""
         self.parent = start if isinstance(start, Checkpoint) else None
@@ -92,25 +84,39 @@ class Trainer:
         if self.parent and self.parent.fingerprints:
             self.fingerprints |= self.parent.fingerprints
         self.config, self.recipe, self.ranks, self.data_shape = config, recipe, ranks, data.shape
-        self.examples = Examples(seen, config, *scale, recipe.symmetries, recipe.seed)
-        self.held_out = None if unseen is None else Examples(unseen, config, *scale)
         self.change_scale = self.parent.spec.change_scale if self.parent else 0.0
-        if recipe.predict == "change" and not self.parent:
-            self.change_scale = self.examples.change_scale()
+        self.bf16, self.cuda_graph = has_bf16(ranks.device), cuda_graph
+        self.steps, self.seconds, self.loss = 0, 0.0, 0.0
 
         torch.manual_seed(recipe.seed)
-        self.model = copy.deepcopy(self.parent.model) if self.parent else DiT(config)
+        self.model = copy.deepcopy(self.parent.model) if self.parent else build_model(config)
         self.model.to(ranks.device)
+        self._prepare(seen, unseen)
         self.average = copy.deepcopy(self.model).requires_grad_(False).eval()
         if compiled:
             for block in self.model.blocks:
                 block.compile(dynamic=False)
+        self.optimizers = self._make_optimizers()
+
+    def _prepare(self, seen: Trajectories, unseen: Trajectories | None) -> None:
+        source, recipe = self.parent.spec if self.parent else self.statistics, self.recipe
+        scale = source.mean, source.std
+        self.examples = Examples(seen, self.config, *scale, recipe.symmetries, recipe.seed)
+        self.held_out = None if unseen is None else Examples(unseen, self.config, *scale)
+        if recipe.predict == "change" and not self.parent:
+            self.change_scale = self.examples.change_scale()
         self.network: diffusion.Network = self.model
-        if ranks.count > 1:
+        if self.ranks.count > 1:
             self.network = DistributedDataParallel(self.model, broadcast_buffers=False)
-        self.optimizers = make_optimizers(self.model, recipe)
-        self.bf16 = has_bf16(ranks.device)
-        self.steps, self.seconds, self.loss = 0, 0.0, 0.0
+
+    def _make_optimizers(self) -> list[torch.optim.Optimizer]:
+        """Muon has the blocks' matrices."""
+        matrices: list[Tensor] = []
+        rest: list[Tensor] = []
+        for name, parameter in self.model.named_parameters():
+            hidden = name.startswith("blocks") and parameter.ndim == 2 and "modulation" not in name
+            (matrices if hidden else rest).append(parameter)
+        return optimizers.make_optimizers(matrices, rest, self.recipe, self.bf16)
 
     @property
     def progress(self) -> float:
@@ -124,21 +130,30 @@ class Trainer:
             self.network, self.examples, self.ranks.share(range(first, first + recipe.batch))
         )
         loss.backward()
-        if not torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0).isfinite():
-            raise InputError(
-                f"training diverged at step {self.steps}; look for outliers in the data"
-            )
-        rate = min((self.steps + 1) / recipe.warmup_steps, 1, 2 * (1 - self.progress))
-        for optimizer in self.optimizers:
-            optimizer.param_groups[0]["lr"] = rate * optimizer.defaults["lr"]
-            optimizer.step()
-            optimizer.zero_grad()
+        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        optimizers.take_step(self.optimizers, self._rate())
+        self._count_step()
+        self._record_loss(loss.item() if norm.isfinite() else math.nan)
+
+    def _rate(self) -> float:
+        recipe = self.recipe
+        return min((self.steps + 1) / recipe.warmup_steps, 1, (1 - self.progress) / recipe.cooldown)
+
+    def _count_step(self) -> None:
+        """Both averages, of the weights and of the loss, are short at first to forget the start."""
         self.steps += 1
-        # Both averages are short at first, so that the start does not linger in them.
-        early = self.steps / (self.steps + 9)
-        for mean, weight in zip(self.average.parameters(), self.model.parameters(), strict=True):
-            mean.lerp_(weight.detach(), 1 - min(recipe.ema, early))
-        self.loss += (loss.item() - self.loss) * max(9 / (self.steps + 8), 0.01)
+        decay = min(self.recipe.ema, self.steps / (self.steps + 9))
+        with torch.no_grad():
+            torch._foreach_lerp_(
+                [*self.average.parameters()], [*self.model.parameters()], 1 - decay
+            )
+
+    def _record_loss(self, loss: float) -> None:
+        if not math.isfinite(loss):
+            raise InputError(
+                f"training diverged by step {self.steps}; look for outliers in the data"
+            )
+        self.loss += (loss - self.loss) * max(9 / (self.steps + 8), self.LOSS_WEIGHT)
 
     def validate(self) -> float | None:
         """The averaged model's loss on the same held-out examples each time."""
@@ -171,7 +186,27 @@ class Trainer:
 
     def checkpoint(self, channels: tuple[str, ...], **facts: Any) -> Checkpoint:
         """`facts` are further fields of the spec."""
-        config, parent = self.config, self.parent
+        model, scores = self._result()
+        record = dataclasses.asdict(self.recipe) | scores
+        record |= {
+            "data_shape": self.data_shape,
+            "fingerprinted": True,
+            "steps_taken": self.steps,
+            "minutes_taken": round(self.seconds / 60, 1),
+            "loss": self.loss,
+        }
+        if parent := self.parent:
+            minutes = self.seconds / 60 + parent.recipe.get("minutes_taken", 0)
+            record |= {"minutes_taken": round(minutes, 1), "parent": parent.recipe}
+        spec = self._spec(channels, **facts)
+        return Checkpoint(copy.deepcopy(model).cpu(), spec, record, self.fingerprints)
+
+    def _result(self) -> tuple[Model, dict[str, Any]]:
+        """The weights to keep, and their scores."""
+        return self.average, {"validation_loss": self.validate()}
+
+    def _spec(self, channels: tuple[str, ...], **facts: Any) -> Spec:
+        config = self.config
         if self.inherited:
             spec = dataclasses.replace(self.inherited, channels=channels, **facts)
         else:
@@ -181,20 +216,7 @@ class Trainer:
             )
         if steps := self.recipe.ddim_steps:
             spec = dataclasses.replace(spec, ddim_steps=steps, ddim_steps_fixed=True)
-        record = dataclasses.asdict(self.recipe) | {
-            "data_shape": self.data_shape,
-            "fingerprinted": True,
-            "steps_taken": self.steps,
-            "minutes_taken": round(self.seconds / 60, 1),
-            "loss": self.loss,
-            "validation_loss": self.validate(),
-        }
-        if parent:
-            minutes = self.seconds / 60 + parent.recipe.get("minutes_taken", 0)
-            record |= {"minutes_taken": round(minutes, 1), "parent": parent.recipe}
-        return Checkpoint(
-            copy.deepcopy(self.average).cpu(), spec.with_bounds(), record, self.fingerprints
-        )
+        return spec.with_bounds()
 
     def _settings(self) -> dict[str, Any]:
         """What a resumed run must share with the first, as JSON gives it back."""
@@ -207,8 +229,18 @@ class Trainer:
             json.dumps(dataclasses.asdict(self.config) | dataclasses.asdict(self.recipe) | data)
         )
 
+    def _tensors(self) -> dict[str, dict[str, Tensor]]:
+        """The run's own tensors, not copies, apart from the optimisers'."""
+        return {"model": self.model.state_dict(), "average": self.average.state_dict()}
+
+    def _facts(self) -> dict[str, Any]:
+        return {"settings": self._settings(), "counters": (self.steps, self.seconds, self.loss)}
+
+    def _restore(self, facts: dict[str, Any]) -> None:
+        self.steps, self.seconds, self.loss = facts["counters"]
+
     def save_state(self, path: Path) -> None:
-        groups = {"model": self.model.state_dict(), "average": self.average.state_dict()}
+        groups = self._tensors()
         for index, optimizer in enumerate(self.optimizers):
             groups |= {
                 f"optimizer/{index}/{n}": state
@@ -217,28 +249,31 @@ class Trainer:
         tensors = {
             f"{group}/{name}": t for group, members in groups.items() for name, t in members.items()
         }
-        facts = {"settings": self._settings(), "counters": (self.steps, self.seconds, self.loss)}
+        facts = self._facts()
         with files.replacing(path) as partial:
             partial.write_bytes(safetensors.torch.save(tensors, {STATE_KEY: json.dumps(facts)}))
 
     def load_state(self, path: Path) -> None:
         facts = state_facts(path)
-        if facts["settings"].get("format") == 1:
-            self._format = 1
-        stored = dataclasses.asdict(Recipe()) | facts["settings"]
+        if facts["settings"].get("format") in range(1, STATE_FORMAT):
+            self._format = facts["settings"]["format"]
+        defaults = dataclasses.asdict(Config()) | dataclasses.asdict(Recipe())
+        stored = json.loads(json.dumps(defaults)) | facts["settings"]
         if changed := [key for key, value in self._settings().items() if stored.get(key) != value]:
             raise InputError(
-                f"{path} is from a run with another {' and '.join(changed)}; repeat its command"
+                f"{path} is from a run with another {' and '.join(changed)}; resume it with the "
+                "flags and data that began it, or pass --overwrite without --resume"
             )
 
         groups: dict[str, dict[str, Tensor]] = {}
         for key, tensor in safetensors.torch.load(path.read_bytes()).items():
             group, name = key.rsplit("/", 1)
             groups.setdefault(group, {})[name] = tensor.clone()
-        self.model.load_state_dict(groups["model"])
-        self.average.load_state_dict(groups["average"])
+        for group, members in self._tensors().items():
+            for name, tensor in members.items():
+                tensor.copy_(groups[group][name])
         for index, optimizer in enumerate(self.optimizers):
             numbers = range(len(optimizer.param_groups[0]["params"]))
             state = {n: groups[f"optimizer/{index}/{n}"] for n in numbers}
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-        self.steps, self.seconds, self.loss = facts["counters"]
+        self._restore(facts)

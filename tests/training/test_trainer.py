@@ -15,6 +15,7 @@ from tests.support.commands import refusal, succeed
 from tests.support.paths import ROOT, STORED
 from training import data as training_data
 from training.checkpoint import Checkpoint
+from training.compact_trainer import CompactTrainer
 from training.model import Config
 from training.presets import Recipe
 from training.ranks import Ranks
@@ -27,6 +28,11 @@ TRAIN = [
     "--context=2",
     "--future=2",
     "--device=cpu",
+]
+COMPACT = [word for word in TRAIN if "preset" not in word] + [
+    "--width=32",
+    "--depth=3",
+    "--batch=8",
 ]
 CONFIG = Config(grid=(9, 12), channels=2, context=2, future=2, width=32, depth=1)
 
@@ -46,14 +52,15 @@ def weights(name):
 def train_until_signalled(name, arguments):
     """In a process of its own. SIGKILL runs no handler, so there the last periodic save counts."""
     program = f"""
-import signal
+import signal, sys
 from training import command, train
-step = command.Trainer.step
+kind = command.Trainer if "--preset=tiny" in sys.argv else command.CompactTrainer
+step = kind.step
 def counted(trainer):
     step(trainer)
     if trainer.steps == 4:
         signal.raise_signal(signal.{name})
-command.Trainer.step = counted
+kind.step = counted
 command.SAVE_SECONDS = {0 if name == "SIGKILL" else 10**6}
 train.main()
 """
@@ -118,10 +125,14 @@ def test_a_budget_in_minutes_ends_the_run(data, monkeypatch):
     assert sorted(os.listdir()) == ["data.npy", "model.safetensors"]
 
 
-@pytest.mark.parametrize("how", ["SIGINT", "SIGTERM", "SIGKILL"])
-def test_a_resumed_run_ends_as_an_unbroken_one(data, how):
-    command = [*TRAIN, "--steps=8", "--output=broken.safetensors"]
-    fresh = succeed(*TRAIN, "--steps=8", "--output=whole.safetensors", "--resume")
+@pytest.mark.parametrize(
+    ("how", "kind"),
+    [("SIGINT", Trainer), ("SIGTERM", Trainer), ("SIGKILL", Trainer), ("SIGKILL", CompactTrainer)],
+)
+def test_a_resumed_run_ends_as_an_unbroken_one(data, how, kind):
+    train = TRAIN if kind is Trainer else COMPACT
+    command = [*train, "--steps=8", "--output=broken.safetensors"]
+    fresh = succeed(*train, "--steps=8", "--output=whole.safetensors", "--resume")
     assert "starts from the beginning" in fresh.err
     run = train_until_signalled(how, command[1:])
     assert run.returncode == (-9 if how == "SIGKILL" else 1), run.stderr
@@ -132,7 +143,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(data, how):
     assert "another batch and seed" in refusal(*command, "--resume", "--seed=1", "--batch=4")
     np.save("other.npy", data + 1)
     assert "another data" in refusal(*command, "--resume", "--data=other.npy")
-    with mock.patch.object(Trainer, "step", autospec=True, side_effect=Trainer.step) as step:
+    with mock.patch.object(kind, "step", autospec=True, side_effect=kind.step) as step:
         succeed(*command, "--resume")
     assert step.call_count == (5 if how == "SIGKILL" else 4)
     torch.testing.assert_close(
@@ -151,9 +162,10 @@ def test_a_state_saved_before_objectives_were_recorded_resumes():
     assert trainer.optimizers[1].state[trainer.model.head.weight]["step"] == 3
 
 
-def test_two_ranks_train_as_one_does(data):
-    succeed(*TRAIN, "--steps=6", "--output=one.safetensors")
-    succeed(*TRAIN, "--steps=6", "--output=half.safetensors", "--batch=4")
+@pytest.mark.parametrize("train", [TRAIN, COMPACT], ids=["paper", "compact"])
+def test_two_ranks_train_as_one_does(data, train):
+    succeed(*train, "--steps=6", "--output=one.safetensors")
+    succeed(*train, "--steps=6", "--output=half.safetensors", "--batch=4")
     launcher = [
         sys.executable,
         "-m",
@@ -163,7 +175,7 @@ def test_two_ranks_train_as_one_does(data):
         "--nproc-per-node=2",
     ]
     environment = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
-    command = [*launcher, "-m", *TRAIN, "--steps=6", "--output=two.safetensors"]
+    command = [*launcher, "-m", *train, "--steps=6", "--output=two.safetensors"]
     run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert run.returncode == 0, run.stderr
     assert run.stdout.count("wrote") == 1

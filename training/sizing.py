@@ -1,0 +1,35 @@
+"""A compact model's sizes and recipe, from the data and the budget."""
+
+import math
+from typing import Any
+
+from training.chains import example_grid
+from training.model import Config
+
+# From such a budget on, a CPU gets further with the wider model. A GPU always does.
+LONG_MINUTES, LONG_STEPS = 30, 10_000
+PATCHES_PER_STEP = {"cpu": 1024, "cuda": 8192}  # in one window of all of a rank's examples
+MOST_EXAMPLES = {"cpu": 16, "cuda": 64}
+WIDEST = 256  # that dit.kernels takes
+
+
+def choose_sizes(
+    grid: tuple[int, ...], channels: int, steps: int | None, minutes: float | None, device: str
+) -> dict[str, Any]:
+    """Fields of `Config`. A token is made at least twice as wide as one frame of its patch."""
+    patch = 4 if max(grid) > 16 and channels * 4 ** len(grid) <= WIDEST else 2
+    long = (steps or math.inf) >= LONG_STEPS and (minutes or math.inf) >= LONG_MINUTES
+    needed = 2 ** math.ceil(math.log2(2 * channels * patch ** len(grid)))
+    width = min(max(128 if long or device == "cuda" else 64, needed), WIDEST)
+    return {"patch": patch, "width": width, "depth": 6, "mlp_ratio": 2}
+
+
+def dependent_sizes(grid: tuple[int, ...], channels: int, patch: int, width: int) -> dict[str, Any]:
+    """The fields of `Config` that follow from the others."""
+    values_in_patch = channels * math.prod(grid) // math.prod(-(-cells // patch) for cells in grid)
+    return {"heads": max(width // 64, 2), "noise": min(Config.noise, values_in_patch)}
+
+
+def choose_batch(config: Config, device: str, ranks: int) -> int:
+    patches = math.prod(example_grid(config)) / config.patch ** len(config.grid)
+    return ranks * min(max(round(PATCHES_PER_STEP[device] / patches), 2), MOST_EXAMPLES[device])
