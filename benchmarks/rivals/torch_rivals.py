@@ -22,6 +22,7 @@ from benchmarks.harness.job import SAMPLES, Job, Started
 from benchmarks.rivals import compact_rival, torch_loop, window
 from benchmarks.rivals.compact_rival import CompactLoop
 from benchmarks.rivals.torch_loop import TorchLoop
+from runtime.errors import InputError
 from training import model as dit
 from training.checkpoint import Checkpoint
 from training.compact import CompactDiT
@@ -161,7 +162,9 @@ def eager(job: Job) -> Started:
 
 def compiled_cpu(job: Job, precision: str) -> Started:
     checkpoint = load(job)
-    config = checkpoint.model.config
+    model, config = checkpoint.model, checkpoint.model.config
+    if isinstance(model, CompactDiT):
+        raise InputError("the compiled CPU rivals run the paper's model only")
 
     def build(attention: str, depth: int | None = None) -> torch_loop.Update:
         torch.compiler.reset()
@@ -175,7 +178,7 @@ def compiled_cpu(job: Job, precision: str) -> Started:
             ):
                 yield
 
-        return compile_step(TunedStep(checkpoint.model, DTYPES[precision], depth), setting)
+        return compile_step(TunedStep(model, DTYPES[precision], depth), setting)
 
     def row_seconds(choice: tuple[str, int]) -> float:
         """On one block, which compiles in a fraction of the time."""

@@ -70,12 +70,13 @@ class PackedModel(ABC, Generic[Sizes]):
         known: dict[str, tuple[str, list[str]]] = {}
         for min_rows, settings in sorted(variants.items()):
             phases: Json = {"setup": [], "prepare": [], "step": []}
+            launch: Launch
             for launch in self.launches(settings, arch):
                 kernel = launch.kernel
                 if repr(kernel) not in known:
                     name = launch.name if min_rows == 1 else f"{launch.name}_from_{min_rows}"
                     entry = target["kernels"][name] = _describe(kernel)
-                    scratch = []
+                    scratch: list[str] = []
                     if compile_kernel:
                         code = compile_kernel(kernel, arch)
                         cubins[f"{arch}/{name}"] = code.image(arch)

@@ -14,7 +14,7 @@ from export.kernels.compact.stream import to_stream_order
 from export.kernels.fragments import to_fragments, to_right_operand
 from export.kernels.shape import MAX_TILE
 from export.kernels.weights import finish, interleave, pack_attention, pack_mlp, pad
-from training.compact import CompactBlock, CompactDiT
+from training.compact import CompactBlock, CompactDiT, Convolution
 
 
 @torch.no_grad()
@@ -44,7 +44,7 @@ def _pack_stem(model: CompactDiT, shape: CompactShape) -> dict[str, Tensor]:
         "stem_gains": pad(gains.repeat_interleave(4 * side**2), shape.features),
         "stem": weight,
         "stem_ahead": to_right_operand(weight[: shape.features_ahead]),
-        "stem_bias": to_stream_order(pad(model.embed.bias, shape.width)),
+        "stem_bias": to_stream_order(pad(_bias(model.embed), shape.width)),
         "places": pad(places, len(places), shape.width),
     }
 
@@ -79,7 +79,7 @@ def _pack_forecast(model: CompactDiT, shape: CompactShape) -> dict[str, Tensor]:
         "forecast": weight,
         "forecast_ahead": torch.cat([to_right_operand(part) for part in weight]),
         "forecast_bias": torch.cat(
-            [_by_part(model.head.bias, shape), pad(model.tail_in.bias, columns)]
+            [_by_part(_bias(model.head), shape), pad(_bias(model.tail_in), columns)]
         ),
         "gate": pad(model.tail_gate.weight.T / 2, columns, columns).half(),
         "gate_bias": pad(model.tail_gate.bias, columns),
@@ -102,3 +102,8 @@ def _by_part(outputs: Tensor, shape: CompactShape) -> Tensor:
     planes = outputs.unflatten(0, (-1, shape.patch, shape.patch))
     planes = pad(planes, len(planes), shape.side, shape.side)
     return pad(planes.flatten(0, 2), shape.parts * shape.columns)
+
+
+def _bias(layer: Convolution) -> Tensor:
+    assert layer.bias is not None
+    return layer.bias

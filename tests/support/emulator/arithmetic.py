@@ -67,6 +67,12 @@ def extract_bits(m, kind, to, a, first, count):
     m.put(to, m.get(a, kind) << (bits - first - count) >> (bits - count))
 
 
+@instruction(r"bfi\.b32")
+def insert_bits(m, to, field, base, first, count):
+    mask = np.uint32(((1 << int(count)) - 1) << int(first))
+    m.put(to, m.get(base, "b32") & ~mask | m.get(field, "b32") << int(first) & mask)
+
+
 @instruction(r"prmt\.b32")
 def permute_bytes(m, to, a, b, selector):
     choices = m.get(selector, "b32")[:, None] >> np.arange(0, 16, 4, dtype="u4")
