@@ -14,7 +14,7 @@ from runtime import Spec, Trajectories
 from runtime.scores import metrics
 from training import diffusion, optimizers, survey
 from training.chains import Batch, Chains
-from training.compact import CompactDiT
+from training.compact import CompactDiT, has_ends
 from training.compact_loss import cosine_basis, field_rms, spread_loss
 from training.replay import Replayed
 from training.trainer import Trainer, has_bf16
@@ -64,10 +64,12 @@ class CompactTrainer(Trainer):
 
         # A factor on the tail's output for each frame and channel, which ends up in its weights.
         self.log_spread = torch.zeros_like(self.model.output_gain, requires_grad=True)
-        weights: dict[str, Tensor] = dict(self.model.named_parameters())
+        self.weights = weights = dict[str, Tensor](self.model.named_parameters())
+        weights["tail_log_spread"] = self.log_spread
+        if not any(has_ends(config, axis) for axis in range(len(config.grid))):
+            del weights["edges"]  # which then has no gradient
         self.trunk = [weight for name, weight in weights.items() if not name.startswith("tail")]
         self.tail = [weight for name, weight in weights.items() if name.startswith("tail")]
-        self.tail.append(self.log_spread)
         self.best = copy.deepcopy(self.model).requires_grad_(False).eval()
         self.scores: dict[str, Any] = {}  # of `best`
         self.checks = 0
@@ -77,7 +79,7 @@ class CompactTrainer(Trainer):
             self.update = Replayed(self._update)
 
     def _make_optimizers(self) -> list[torch.optim.Optimizer]:
-        weights = dict(self.model.named_parameters()) | {"log_spread": self.log_spread}
+        weights = self.weights
         # Muon has the trunk's dense weights. `embed` and `head` learn far slower with AdamW.
         dense = [name for name in weights if name.endswith("weight") and ".mix." not in name]
         dense = [name for name in dense if not name.startswith("tail")]

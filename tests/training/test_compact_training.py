@@ -218,6 +218,19 @@ def test_the_best_weights_are_kept(data):
     assert checkpoint.model.head.weight.equal(best)
 
 
+def test_a_run_on_a_grid_with_no_ends_resumes(data):
+    config = compact_model((8, 8), (True, True), context=2).config
+    recipe = dataclasses.replace(COMPACT, batch=2, steps=4)
+    first, second = (CompactTrainer(data[..., :8, :8], config, recipe, CPU) for _ in range(2))
+    first.step()
+    first.save_state(Path("state"))
+    second.load_state(Path("state"))
+    for trainer in (first, second):
+        trainer.step()
+    weights = (trainer.checkpoint(("a", "b")).model.state_dict() for trainer in (first, second))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
 def test_a_kept_total_is_suggested_and_one_that_drifts_is_refused(data):
     said = succeed(*TRAIN, *SMALL, "--steps=1", "--validation=0")
     assert "pass --conserve channel_0\n" in said.err
