@@ -119,23 +119,27 @@ def nearest_first(kind: str, in_use: list[Tiles]) -> list[Tiles]:
 def fallbacks(kind: str, first: Tiles, shape: AnyShape) -> list[Tiles]:
     """`first` and then ever leaner settings, for a model with which it spills or does not fit."""
     if isinstance(shape, CompactShape):
-        sizes = [(64, 4), (64, 8)] + [(32, 8), (16, 8)] * (kind != "window_attention")
-        leaner = [
-            Tiles(
-                n, size * bool(first.slice), warps, min(stages, first.stages), run=min(first.run, 2)
-            )
-            for (n, warps), (size, stages) in product(sizes, [(64, 2), (32, 1)])
-            if n <= first.tokens
+        found = _compact_fallbacks(kind, first)
+        columns = shape.columns if kind in ("forecast", "perturb", "sample") else shape.width
+    else:
+        options = product([(128, 8), (64, 4), (64, 8), (32, 8)], [(64, 3), (32, 2), (32, 1)])
+        found = [first] + [
+            Tiles(n, 0 if kind == "embed" else size, warps, stages, park=kind != "embed")
+            for (n, warps), (size, stages) in options
         ]
-        return list(dict.fromkeys([first, *leaner]))
-    options = product([(128, 8), (64, 4), (64, 8), (32, 8)], [(64, 3), (32, 2), (32, 1)])
-    found = [first] + [
-        Tiles(n, 0 if kind == "embed" else size, warps, stages, park=kind != "embed")
-        for (n, warps), (size, stages) in options
-    ]
+        columns = shape.head_size if kind == "attention" else shape.width
     # A thread that holds over 64 values of a float32 tile always spills, so spare the compiler.
-    columns = shape.head_size if kind == "attention" else shape.width
     return [each for each in found if each.tokens * columns <= 64 * 32 * each.warps]
+
+
+def _compact_fallbacks(kind: str, first: Tiles) -> list[Tiles]:
+    sizes = [(64, 4), (64, 8)] + [(32, 8), (16, 8)] * (kind != "window_attention")
+    leaner = [
+        Tiles(n, min(size, first.slice), warps, min(stages, first.stages), run=min(first.run, 4))
+        for (n, warps), (size, stages) in product(sizes, [(64, 2), (32, 2), (32, 1)])
+        if n <= first.tokens
+    ]
+    return list(dict.fromkeys([first, *leaner]))
 
 
 def shape_of(config: Config) -> AnyShape:

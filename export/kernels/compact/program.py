@@ -43,6 +43,10 @@ class PackedCompact(PackedModel[CompactShape]):
             options |= {"STAGES": tiles.stages, "AHEAD": tiles.ahead, "EARLY": tiles.early}
             options["SWEEP"] = min(max(4 * 32 * tiles.warps // shape.width, 1), size // tiles.run)
             options["RUN"] = tiles.run
+            if module == "windows":  # its weights wait in shared memory, so all must fit there
+                options["AHEAD"] = (
+                    tiles.ahead and shape.heads * shape.head_size * shape.width <= 2**14
+                )
             kernel = self.kernel(f"compact.{module}.{kind}", args, tiles, OVERLAP=arch == HOPPER)
             kernel.constants.update(
                 {name: options[name] for name in kernel.function.arg_names if name in options}
