@@ -1,4 +1,4 @@
-"""The JSON text that every engine carries, and its checksum (docs/formats.md)."""
+"""The JSON text that every engine carries, and its checksum (docs/reference/formats.md)."""
 
 import dataclasses
 import zlib

@@ -1,4 +1,5 @@
-// Runs dit.kernels: loads its cubins and weights, and replays its launch order (docs/kernels.md).
+// Runs dit.kernels: loads its cubins and weights, and replays its launch order
+// (docs/contributing/kernels.md).
 #include <algorithm>
 #include <cstring>
 #include <map>

@@ -31,7 +31,7 @@ class Rollout {
   // For calibration: how far a hindcast of the context misses in each field. It judges nothing.
   std::vector<HindcastMeasures> hindcast(int order);
 
-  // rollout_state.cpp. The format is in docs/formats.md.
+  // rollout_state.cpp. The format is in docs/reference/formats.md.
   size_t state_size() const;
   void save(char* state);
   void restore(const char* state, size_t size);

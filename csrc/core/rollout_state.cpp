@@ -1,4 +1,4 @@
-// Saving and restoring a rollout. The format is in docs/formats.md.
+// Saving and restoring a rollout. The format is in docs/reference/formats.md.
 #include <algorithm>
 #include <cmath>
 #include <cstring>

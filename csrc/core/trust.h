@@ -1,4 +1,4 @@
-// What decides whether a frame is trusted (docs/trust.md).
+// What decides whether a frame is trusted (docs/reference/calibration.md).
 #pragma once
 
 #include <array>

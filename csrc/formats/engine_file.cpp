@@ -25,7 +25,7 @@ std::string_view onnx_metadata(std::string_view model) {
   }
   if (!found) {
     fail(Fault::engine, "this ONNX file has no '", kKey,
-         "' metadata; docs/formats.md shows how to add it");
+         "' metadata; docs/reference/formats.md shows how to add it");
   }
   return *found;
 }

@@ -1,4 +1,5 @@
-// An engine file, recognised by its content and checked against its checksum (docs/formats.md).
+// An engine file, recognised by its content and checked against its checksum
+// (docs/reference/formats.md).
 #pragma once
 
 #include <cstdint>

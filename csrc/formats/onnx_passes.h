@@ -1,5 +1,5 @@
-// A causal ONNX graph is cut in two at its cache (docs/formats.md): `encode` runs once a window for
-// each trajectory, and `denoise` once a DDIM step for each sample.
+// A causal ONNX graph is cut in two at its cache (docs/reference/formats.md): `encode` runs once a
+// window for each trajectory, and `denoise` once a DDIM step for each sample.
 #pragma once
 
 #include "formats/engine_file.h"

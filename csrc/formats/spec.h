@@ -1,4 +1,4 @@
-// What an engine says about its model (docs/formats.md).
+// What an engine says about its model (docs/reference/formats.md).
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,4 @@
-"""The `dit.kernels` engine: the whole network as fused Triton kernels. See docs/kernels.md."""
+"""The `dit.kernels` engine: the network as fused Triton kernels (docs/contributing/kernels.md)."""
 
 from export.kernels.archs import ARCHS
 from export.kernels.engine import build

@@ -1,4 +1,4 @@
-"""Attention on the ONNX graph's own tensors, as TensorRT's plugins launch it (docs/formats.md).
+"""Attention on the ONNX graph's own tensors, as TensorRT's plugins launch it.
 
 The kernels keep within the 48 KiB of shared memory that TensorRT grants a plugin.
 """

@@ -1,4 +1,4 @@
-"""The order of launches, and its stored form, which docs/kernels.md describes."""
+"""The order of launches, and its stored form, which docs/contributing/kernels.md describes."""
 
 import dataclasses
 from collections.abc import Callable, Iterator

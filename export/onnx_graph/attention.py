@@ -1,4 +1,4 @@
-"""Rotary attention as ONNX local functions, which a plugin can replace (docs/formats.md)."""
+"""Attention as ONNX local functions, which a plugin can replace (docs/contributing/tensorrt.md)."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""The DiT as an ONNX graph, with each block's rotary attention as one node (docs/formats.md).
+"""The DiT as an ONNX graph (docs/reference/formats.md), with each block's attention as one node.
 
 The graph is written out rather than traced: its initializers are then the checkpoint's own
 tensors, and its shape does not change with PyTorch's exporter.

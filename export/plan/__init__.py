@@ -1,4 +1,4 @@
-"""The `dit.plan` engine: the ONNX graph, built by TensorRT (docs/tensorrt.md)."""
+"""The `dit.plan` engine: the ONNX graph, built by TensorRT (docs/contributing/tensorrt.md)."""
 
 from export.plan.choice import build
 

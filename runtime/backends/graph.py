@@ -1,4 +1,4 @@
-"""The ONNX graph's inputs and output (docs/formats.md), for every library that runs it."""
+"""The ONNX graph's inputs and output (docs/reference/formats.md), for every back end."""
 
 import math
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""What an engine says about its model. docs/formats.md describes the stored form."""
+"""What an engine says about its model. docs/reference/formats.md describes the stored form."""
 
 import dataclasses
 import json

@@ -1,4 +1,4 @@
-"""Why a frame is not trusted, and what a hindcast measures. docs/trust.md has the method."""
+"""Why a frame is not trusted, and what a hindcast measures (docs/reference/calibration.md)."""
 
 import enum
 

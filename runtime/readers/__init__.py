@@ -1,4 +1,4 @@
-"""One lazy reader for every command. docs/data.md says which files it takes, and how."""
+"""One lazy reader for every command. docs/reference/data-files.md has its rules."""
 
 import argparse
 import dataclasses

@@ -1,7 +1,7 @@
 """Outputs that are written as frames are accepted, by any number of ranks, and can be resumed.
 
 A file's whole structure is laid out first, so every frame has its place, and no library has the
-file open while it fills. docs/outputs.md describes what is left on the disk.
+file open while it fills. docs/reference/formats.md describes what is left on the disk.
 """
 
 from runtime.writers.contents import Contents

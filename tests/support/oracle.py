@@ -52,7 +52,7 @@ def step_size(uncertainties, tau):
 
 
 def next_horizon(step, horizon, future):
-    """docs/rollouts.md: one frame past the step, or twice as many if the last frame passed."""
+    """One frame past the step, or twice as many if the last passed (docs/reference/method.md)."""
     return min(2 * horizon if step == horizon else step + 1, future)
 
 

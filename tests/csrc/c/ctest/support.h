@@ -54,7 +54,7 @@ Run next(dro_rollout* rollout, int count);
 Run finish(dro_rollout* rollout, int count);
 int same_run(Run one, Run other);
 
-/* A saved state, as docs/formats.md lays it out. */
+/* A saved state, as docs/reference/formats.md lays it out. */
 typedef struct {
   char magic[8];
   uint32_t format, model;
