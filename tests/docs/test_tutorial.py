@@ -5,19 +5,10 @@ import shlex
 
 import pytest
 
+from runtime.commands import COMMANDS, PROGRAM
 from tests.support.commands import succeed
 from tests.support.paths import ROOT
 
-MODULES = {
-    "simulate": "training.simulate",
-    "info": "runtime.info",
-    "train": "training.train",
-    "distill": "training.distill",
-    "calibrate": "export.calibrate",
-    "export": "export",
-    "rollout": "runtime.rollout",
-    "evaluate": "runtime.evaluate",
-}
 # The only change to the page's commands: these flags are appended, and so override its own.
 SMALLER = {
     "simulate": "--trajectories 3 --frames 16 --grid 16 16",
@@ -35,11 +26,11 @@ def test_the_tutorial_leads_from_simulated_data_to_a_plotted_forecast(in_tmp_pat
             exec(block, names)
         for line in block.splitlines() if language == "sh" else ():
             program, command, *flags = shlex.split(line)
-            assert program == "diffusion-rollout"
+            assert program == PROGRAM
             flags += SMALLER.get(command, "").split()
-            printed[command] = succeed(MODULES[command], *flags).out
+            printed[command] = succeed(COMMANDS[command].module, *flags).out
 
-    assert printed.keys() == MODULES.keys()
+    assert printed.keys() == COMMANDS.keys()
     assert names["forecast"].frames.shape == (3, 97, 1, 16, 16)
     assert names["forecast"].frames.notnull().all()
     assert image.imread(tmp_path / "forecast.png").std() > 0
