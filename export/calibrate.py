@@ -9,6 +9,7 @@ import shlex
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from runtime.scores.scoring import Task, add_data_arguments
 
 with cli.needs_extra("export"):
     from export import engines
-    from export.calibration import trust, unseen
+    from export.calibration import ensemble, trust, unseen
     from export.calibration.search import LEAST_LOOK, LEGEND, Search
     from training.checkpoint import Checkpoint
     from training.data import channel_statistics
@@ -57,11 +58,16 @@ def fit_trust(
     say: Callable[[str], object],
 ) -> Calibration:
     """For the steps that `rule` takes. The model must not have learnt from the task's frames."""
+    fitter = trust.Fitter(engine, sampling_of(rule, seed), say)
+    return fitter.fit(task, without_trust(rule, tolerance))
+
+
+def sampling_of(rule: Calibration, seed: int) -> dict[str, Any]:
+    """The keywords of `Engine.rollout` that take the rule's steps."""
     steps = (
         {"step": rule.step} if rule.step else {"tau": rule.tau, "short_windows": rule.short_windows}
     )
-    sampling = {"ddim_steps": rule.ddim_steps, "seed": seed, **steps}
-    return trust.Fitter(engine, sampling, say).fit(task, without_trust(rule, tolerance))
+    return {"ddim_steps": rule.ddim_steps, "seed": seed, **steps}
 
 
 def without_trust(rule: Calibration, tolerance: float) -> Calibration:
@@ -111,7 +117,8 @@ def calibrate(checkpoint: Checkpoint, args: argparse.Namespace) -> Calibration:
             say(LEGEND)
         rule = kept or choose_rule(engine, choosing, args.ddim_steps, args.seed, say)
         if new:
-            return fit_trust(engine, new, rule, tolerance, args.seed, say)
+            rule = fit_trust(engine, new, rule, tolerance, args.seed, say)
+            return ensemble.fit(engine, new, rule, sampling_of(rule, args.seed), say)
     say(NOTHING_UNSEEN)
     return without_trust(rule, tolerance)
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from runtime import DivergedError, Engine, Withheld, cli, files, options, readers
+from runtime import DivergedError, Engine, InputError, Withheld, cli, files, options, readers
 from runtime.runs import launch
 from runtime.runs.ranks import Ranks
-from runtime.scores import estimates, scoring, summary
+from runtime.scores import ensembles, estimates, scoring, summary
 from runtime.scores.scoring import Scores, Task
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -32,6 +32,12 @@ MEANINGS = {
     "trusted_within_tolerance": "share of the trusted frames that are within the tolerance",
     "well_within_tolerance_trusted": "share of frames under half the tolerance that are trusted",
     "tolerance": "the relative L2 error that a trusted frame should stay under",
+    "crps": "CRPS of the members, in normalised units; lower is better",
+    "spread_over_error": "RMS of ensemble_spread over the RMS error of ensemble_mean",
+    "coverage": "share of cells with the truth in the 80% band, mean ± 1.28 spread",
+    "coverage_early": "the same in the first quarter of the frames",
+    "coverage_late": "the same in the last quarter",
+    "raw_coverage": "the same with the members' standard deviation, unscaled",
 }
 
 
@@ -43,6 +49,13 @@ def measure(engine: Engine, task: Task, rows: Sequence[int], sampling: dict[str,
         scores |= scoring.score_windows(engine, task, rows, bar.update, **sampling)
     persistence = scoring.score_persistence(task, rows)
     return scores | {PERSISTENCE + name: values for name, values in persistence.items()}
+
+
+def measure_ensembles(
+    engine: Engine, task: Task, rows: Sequence[int], members: int, sampling: dict[str, Any]
+) -> Scores:
+    with cli.progress_bar(len(rows) * members * task.frames, "frame") as bar:
+        return ensembles.score_ensembles(engine, task, rows, members, bar.update, **sampling)
 
 
 def report(engine: Engine, scores: Scores, ddim_steps: int | None) -> dict[str, Any]:
@@ -101,22 +114,40 @@ def figure(found: dict[str, Any], name: str) -> str:
     return text + ("" if error is None else f" ± {error:.2g}")
 
 
-def print_report(found: dict[str, Any]) -> None:
+def print_figures(found: dict[str, Any]) -> None:
     for name, value in found.items():
         if not isinstance(value, list | dict) and not name.endswith("_standard_error"):
             print(f"{name:31}{figure(found, name):22} {MEANINGS.get(name, '')}".rstrip())
+
+
+def print_report(found: dict[str, Any]) -> None:
+    print_figures(found)
     for name, count in found["withheld"].items():
         print(f"{'withheld':31}in {count} of the trajectories, {Withheld[name.upper()].text}")
     print(f"\n{'field':31}{'field_l2':24}trusted_within_tolerance")
     for field in found["fields"]:
         error, within = (figure(field, name) for name in ("field_l2", "trusted_within_tolerance"))
         print(f"{field['name']:30} {error:24}{within}")
+    if ensemble := found.get("ensemble"):
+        print()
+        print_figures(ensemble)
+        if lost := len(ensemble["diverged"]):
+            print(f"{'diverged':31}a member of {lost} ensembles, which are left out")
+        shares = " ".join("-" if s is None else f"{s:.3f}" for s in ensemble["rank_histogram"])
+        print(f"{'rank_histogram':31}{shares}")
+        print(f"{'':31}share of cells with 0, 1, ... members under the truth; flat is ideal")
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = cli.parser("runtime.evaluate", __doc__)
     scoring.add_data_arguments(parser)
     options.add_arguments(parser)
+    parser.add_argument(
+        "--ensemble",
+        type=cli.positive,
+        metavar="M",
+        help="also score ensembles of M members: CRPS, spread over error, coverage and ranks",
+    )
     parser.add_argument(
         "--plot", type=Path, metavar="FILE", help="sweep τ, and draw the paper's Figures 2, 3, 5, 6"
     )
@@ -125,6 +156,8 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def work(args: argparse.Namespace, ranks: Ranks) -> None:
+    if args.ensemble == 1:
+        raise InputError("an ensemble needs 2 members or more, and --ensemble is 1")
     engine, sampling = options.open_engine(args, ranks), options.sampling(args)
     data = readers.from_arguments(args.input, args, engine.spec)
     task = Task.of(data, args.given or engine.spec.context, args.frames)
@@ -135,6 +168,11 @@ def work(args: argparse.Namespace, ranks: Ranks) -> None:
 
     scores = scoring.score_on_ranks(ranks, task, lambda rows: measure(engine, task, rows, sampling))
     found = report(engine, scores, args.ddim_steps)
+    if args.ensemble:
+        members = scoring.score_on_ranks(
+            ranks, task, lambda rows: measure_ensembles(engine, task, rows, args.ensemble, sampling)
+        )
+        found["ensemble"] = ensembles.report(engine, members, found["ddim_steps"])
     if diverged := found["diverged"]:
         first = ", ".join(map(str, diverged[:5])) + (", ..." if len(diverged) > 5 else "")
         print(

@@ -1,4 +1,4 @@
-"""Puts a network's nodes, weights, inputs and outputs together as a model (docs/formats.md).
+"""Puts nodes, weights, inputs and outputs together as a model (docs/reference/formats.md).
 
 The graph is written out rather than traced: its initializers are then the checkpoint's own
 tensors, and its shape does not change with PyTorch's exporter.

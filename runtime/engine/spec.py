@@ -42,11 +42,24 @@ class Calibration:
     size_power: float = 1.0  # over 1 for a model whose errors do not shrink with the field
     # Multiplies the estimate for the members that accept samples, where member 0 does not.
     member_gain: float = 1.0
+    # How many times an ensemble's errors are as large as its members' scatter: for each channel in
+    # turn, at each of `spread_frames` frames ahead. `error_bars` applies them.
+    spread_frames: tuple[float, ...] = ()
+    spread_gains: tuple[float, ...] = ()
 
     @property
     def is_outdated(self) -> bool:
         """Whether an earlier release fitted its trust, with no hindcast. It then trusts nothing."""
         return self.error_gain > 0 and self.tolerance > 0 and not self.hindcast_limits
+
+    def check_spread_gains(self, channels: int) -> None:
+        frames, gains = self.spread_frames, self.spread_gains
+        positive = all(isinstance(v, int | float) and v > 0 for v in (*frames, *gains))
+        if not positive or len(gains) != channels * len(frames) or list(frames) != sorted(frames):
+            raise EngineError(
+                "its calibration needs ascending 'spread_frames', and positive 'spread_gains' for "
+                "each of them in each channel"
+            )
 
     @property
     def rule(self) -> str:
@@ -132,6 +145,8 @@ class Spec:
     def from_dict(cls, stored: dict[str, Any]) -> Self:
         entries = stored.get("calibrations", ())
         calibrations = [Calibration(**known_fields(Calibration, entry)) for entry in entries]
+        for calibration in calibrations:
+            calibration.check_spread_gains(len(stored["channels"]))
         recorded = stored.get("meaning", {} if stored.get(KEY, 1) >= 3 else None)
         meaning = None if recorded is None else Meaning.from_dict(recorded)
         if meaning and not {len(meaning.units), len(meaning.levels)} <= {
