@@ -117,7 +117,9 @@ def train(model: Fno, examples: Examples, minutes: float, device: torch.device) 
             loss = relative_l2(model(context.to(device)), future.to(device))
             loss.backward()
             if not nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
-                raise InputError(f"the FNO diverged at step {steps}; look for outliers in the data")
+                raise InputError(
+                    f"the FNO diverged at training step {steps}; look for outliers in the data"
+                )
             steps += 1
             decay = (1 + math.cos(math.pi * progress)) / 2
             optimizer.param_groups[0]["lr"] = RATE * min(steps / WARMUP_STEPS, 1) * decay
@@ -136,11 +138,17 @@ def main() -> None:
     add = parser.add_argument
     add("--data", type=Path, required=True, help="trajectories of a periodic system")
     add("--output", type=Path, required=True, help="a .safetensors file")
-    add("--minutes", type=float, required=True, help="the budget; on a CPU, in core-minutes")
-    add("--symmetries", nargs="*", choices=SYMMETRIES, default=SYMMETRIES, help="default: all")
-    add("--seed", type=cli.natural, default=0)
+    add("--minutes", type=float, required=True, help="how long to train; on a CPU, in core-minutes")
+    add(
+        "--symmetries",
+        nargs="*",
+        choices=SYMMETRIES,
+        default=SYMMETRIES,
+        help="symmetries of the system, used to augment the data; default: all",
+    )
+    add("--seed", type=cli.natural, default=0, help="default: 0")
     add("--device", help="cpu or cuda:N; default: a GPU if there is one")
-    add("--overwrite", action="store_true")
+    add("--overwrite", action="store_true", help="replace the output if it exists")
     args = parser.parse_args()
     if not 0 < args.minutes < math.inf:
         parser.error("--minutes must be positive")

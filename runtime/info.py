@@ -14,7 +14,7 @@ from runtime.engine.trust import Withheld
 from runtime.readers import formats
 from runtime.readers.layout.roles import SPACE
 from runtime.readers.meaning import place
-from runtime.readers.meaning.coordinates import Step
+from runtime.readers.meaning.coordinates import Interval
 
 ENGINE_SUFFIXES = (".onnx", ".kernels", ".plan", ".safetensors")
 
@@ -47,7 +47,9 @@ def describe_engine(name: str) -> dict[str, Any]:
 def describe_file(name: str, args: argparse.Namespace) -> dict[str, Any]:
     path = bundled.resolve(name)
     if not path.exists():
-        raise InputError(f"{name} is no file, and no bundled model ({', '.join(bundled.names())})")
+        raise InputError(
+            f"{name} is neither a file nor a bundled model ({', '.join(bundled.names())})"
+        )
     if formats.identify(path) or path.suffix.lower() in formats.SUFFIXES:
         spec = Spec.of(open_engine_file(args.engine)) if args.engine else None
         data = readers.read(path, spec, args.axes, args.fields, ignore_coordinates=True)
@@ -62,14 +64,14 @@ def describe_file(name: str, args: argparse.Namespace) -> dict[str, Any]:
 
 def sampling_lines(found: dict[str, Any]) -> Lines:
     if months := found.get("months"):
-        yield "time step", str(Step(0, months=months))
+        yield "time step", str(Interval(0, months=months))
     elif found["time_step"]:
         yield "time step", f"{found['time_step']:.6g} {found['time_units']}".strip()
     if found["spacing"]:
         yield "spacing", "{:.6g} along x, {:.6g} along y".format(*found["spacing"])
     for marks in found.get("place", ()):
         if marks[0] not in SPACE:  # a box may sit anywhere
-            yield "place", f"{marks[0]} {place.span(Landmarks(*marks))}"
+            yield "place", f"{marks[0]} {place.describe_extent(Landmarks(*marks))}"
 
 
 def channel_title(found: dict[str, Any], name: str, index: int) -> str:
@@ -85,9 +87,11 @@ def engine_lines(found: dict[str, Any]) -> Lines:
     meaning = found["meaning"] or {}
     for i, name in enumerate(found["channels"]):
         name = channel_title(meaning, name, i)
-        text = f"{name}: mean {found['mean'][i]:.4g}, deviation {found['std'][i]:.4g}"
+        text = f"{name}: mean {found['mean'][i]:.4g}, standard deviation {found['std'][i]:.4g}"
         if found["minimum"] and found["maximum"]:
-            text += f", trained on {found['minimum'][i]:.4g} to {found['maximum'][i]:.4g}"
+            text += (
+                f", trained on values from {found['minimum'][i]:.4g} to {found['maximum'][i]:.4g}"
+            )
         text += (
             ", constant"
             if i in found["constant"]
@@ -97,7 +101,8 @@ def engine_lines(found: dict[str, Any]) -> Lines:
     yield from sampling_lines(found | meaning)
     mask = ", causal" * found["causal"]
     yield "window", f"{found['context']} frames of context, {found['future']} predicted{mask}"
-    yield "DDIM steps", f"{found['ddim_steps']}{' only' * found['ddim_steps_fixed']}"
+    fixed = ", which cannot be changed" * found["ddim_steps_fixed"]
+    yield "DDIM steps", f"{found['ddim_steps']}{fixed}"
     if found["change_scale"]:
         yield "predicts", "the change from the last context frame"
     for entry in found["calibrations"]:
@@ -108,7 +113,10 @@ def engine_lines(found: dict[str, Any]) -> Lines:
         elif not entry["hindcast_limits"]:
             yield "trust", f"none: {Withheld.UNCALIBRATED.text}"
     if not found["calibrations"]:
-        yield "calibration", "none, so steps are fixed and no frame is trusted"
+        yield (
+            "calibration",
+            "none, so steps are fixed and no frame is trusted; run export.calibrate",
+        )
     if found["targets"]:
         yield "built for", ", ".join(found["targets"])
     if built := found["tensorrt"]:

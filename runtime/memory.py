@@ -13,7 +13,7 @@ PROC, CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 def check_room(needed: float, job: str, remedy: str) -> None:
     if needed > (room := available()):
         raise DeviceError(
-            f"{job} needs about {needed / 1e9:,.1f} GB of memory, and {room / 1e9:,.1f} GB is "
+            f"{job} needs about {needed / 1e9:,.1f} GB of memory, but only {room / 1e9:,.1f} GB is "
             f"available; {remedy}"
         )
 

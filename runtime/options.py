@@ -24,35 +24,75 @@ LIMITS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("engine").add_argument
     add(
-        "--engine", default=bundled.DEFAULT, metavar="FILE", help="default: the bundled %(default)s"
+        "--engine",
+        default=bundled.DEFAULT,
+        metavar="FILE",
+        help="an exported model, or a bundled model's name; default: %(default)s",
     )
-    add("--device", help="cpu or cuda:N; default: cpu for dit.onnx, else a GPU for each rank")
+    add(
+        "--device",
+        help="cpu or cuda:N; default: cpu for an .onnx engine, otherwise a GPU (one for each MPI "
+        "rank)",
+    )
     add(
         "--backend",
         choices=backends.ONNX_BACKENDS,
-        help="for dit.onnx; default: openvino if installed",
+        help="the library that runs an .onnx engine; default: openvino if installed",
     )
-    add("--threads", type=cli.positive, metavar="N", help="on the CPU; default: every core allowed")
-    add("--batch", type=cli.positive, metavar="B", help="trajectories at once; default: what fits")
+    add(
+        "--threads",
+        type=cli.positive,
+        metavar="N",
+        help="CPU threads; default: every core that this process may use",
+    )
+    add(
+        "--batch",
+        type=cli.positive,
+        metavar="B",
+        help="trajectories to forecast at once; default: chosen for the device",
+    )
 
     group = parser.add_argument_group("sampling")
     rule, add = group.add_mutually_exclusive_group(), group.add_argument
-    rule.add_argument("--tau", type=float, metavar="T", help="default: the τ or step calibrated")
-    rule.add_argument("--step", type=cli.positive, metavar="s", help="take fixed steps of s frames")
+    rule.add_argument(
+        "--tau",
+        type=float,
+        metavar="T",
+        help="the uncertainty threshold τ: a larger one accepts more frames of each window, which "
+        "is faster; default: from the engine's calibration",
+    )
+    rule.add_argument(
+        "--step",
+        type=cli.positive,
+        metavar="s",
+        help="accept s frames of every window, whatever their uncertainty",
+    )
     add(
         "--samples",
         type=int,
         default=_core.DEFAULT_SAMPLES,
         metavar="K",
-        help="default: %(default)s",
+        help="samples of each window, whose spread is the uncertainty; default: %(default)s",
     )
-    add("--ddim-steps", type=int, metavar="S", help="default: the engine's")
+    add(
+        "--ddim-steps",
+        type=int,
+        metavar="S",
+        help="denoising steps for each sample; default: the engine's",
+    )
     add(
         "--short-windows",
         action=argparse.BooleanOptionalAction,
-        help="with a causal engine, predict fewer frames after small steps; default: as calibrated",
+        help="save time by predicting fewer frames after a window of which few were accepted "
+        "(causal engines only); default: from the engine's calibration",
     )
-    add("--seed", type=cli.natural, default=0, metavar="N", help="default: %(default)s")
+    add(
+        "--seed",
+        type=cli.natural,
+        default=0,
+        metavar="N",
+        help="the seed of the sampling noise; default: %(default)s",
+    )
     parser.add_argument("--json", action="store_true", help="print the summary as one JSON object")
     launch.add_arguments(parser)
 

@@ -132,7 +132,7 @@ def read_data(args: argparse.Namespace, spec: Spec | None = None) -> readers.Tra
     """A run that an earlier release began goes on with the data as that release read it."""
     state = state_path(args)
     earlier = args.resume and state.exists() and state_facts(state)["settings"].get("format") == 1
-    return readers.from_arguments(args.data, args, spec, by_names=earlier)
+    return readers.from_arguments(args.data, args, spec, as_release_0_3=earlier)
 
 
 def state_path(args: argparse.Namespace) -> Path:

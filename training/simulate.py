@@ -67,15 +67,28 @@ def stream(path: Path, trajectories: Iterator[np.ndarray], count: int) -> tuple[
 
 def main() -> None:
     parser = cli.parser("training.simulate", __doc__)
-    parser.add_argument("pde", choices=SIMULATORS)
+    parser.add_argument("pde", choices=SIMULATORS, help="the equation to solve")
     parser.add_argument("--output", type=Path, required=True, help="a .npy or .npz file")
-    parser.add_argument("--trajectories", type=cli.positive, default=100, help="default: 100")
-    parser.add_argument("--frames", type=cli.positive, default=101, help="default: 101")
     parser.add_argument(
-        "--grid", type=cli.positive, nargs=2, metavar=("X", "Y"), help="default: the PDE's own"
+        "--trajectories", type=cli.positive, default=100, help="how many to simulate; default: 100"
     )
-    parser.add_argument("--seed", type=cli.natural, default=0, help="give test data its own")
-    parser.add_argument("--overwrite", action="store_true")
+    parser.add_argument(
+        "--frames", type=cli.positive, default=101, help="frames in each trajectory; default: 101"
+    )
+    parser.add_argument(
+        "--grid",
+        type=cli.positive,
+        nargs=2,
+        metavar=("X", "Y"),
+        help="cells along x and y; default: depends on the equation",
+    )
+    parser.add_argument(
+        "--seed",
+        type=cli.natural,
+        default=0,
+        help="the seed of the random initial states; use another for test data; default: 0",
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
     args = parser.parse_args()
 
     settings = (args.pde, args.trajectories, args.seed, args.frames, args.grid)
@@ -88,7 +101,11 @@ def main() -> None:
         if args.output.suffix.lower() == ".npy":
             stream(draft, trajectories, args.trajectories)
         else:
-            memory.check_room(2 * size, "a .npz file", "write a .npy file, which needs none")
+            memory.check_room(
+                2 * size,
+                "a .npz file",
+                "write a .npy file, which goes to disk one trajectory at a time",
+            )
             files.write_arrays(draft, np.stack(list(trajectories)))
     print(f"wrote {args.output}: {shape} as {files.AXES}")
 

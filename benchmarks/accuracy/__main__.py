@@ -10,9 +10,9 @@ from runtime.scores.scoring import Task
 
 with cli.needs_extra("benchmark"):
     from benchmarks.accuracy import markdown, plot, rivals
-    from benchmarks.accuracy.methods import Model, Operator
+    from benchmarks.accuracy.methods import EngineModel, FnoModel
+    from benchmarks.accuracy.results_file import ResultsFile
     from benchmarks.accuracy.runner import Data, Runner
-    from benchmarks.accuracy.store import Store
     from benchmarks.accuracy.study import TABLES, Study
     from benchmarks.common import machine
     from benchmarks.harness.contenders import CONTENDERS
@@ -32,48 +32,131 @@ def parse() -> argparse.Namespace:
     parser = cli.parser("benchmarks.accuracy", __doc__)
     default = "default: %(default)s"
     add = parser.add_argument_group("models").add_argument
-    add("--engine", nargs="+", metavar="FILE", help="default: each system's bundled model")
-    add("--baseline", metavar="FILE", help="a full engine; default: the bundled NAME-paper, if any")
-    add("--baseline-model", metavar="FILE", help="its checkpoint, unless it is our ONNX engine")
-    add("--fno", type=Path, metavar="FILE", help="from benchmarks.fno")
+    add(
+        "--engine",
+        nargs="+",
+        metavar="FILE",
+        help="the engines to score; default: each system's bundled model",
+    )
+    add(
+        "--baseline",
+        metavar="FILE",
+        help="an engine trained by the paper's recipe; default: the bundled NAME-paper, if any",
+    )
+    add(
+        "--baseline-model",
+        metavar="FILE",
+        help="the baseline's checkpoint; not needed if the baseline is an .onnx engine",
+    )
+    add(
+        "--fno",
+        type=Path,
+        metavar="FILE",
+        help="a Fourier neural operator to compare with, from benchmarks.fno",
+    )
     add("--regression", metavar="FILE", help="an engine trained with --loss regression")
-    add("--rivals", nargs="*", choices=rivals.NAMES, help="default: all that the device runs")
+    add(
+        "--rivals",
+        nargs="*",
+        choices=rivals.NAMES,
+        help="ways to time the baseline in PyTorch; default: all that the device runs",
+    )
     add("--device", help="cpu or cuda:N; default: the engine's")
-    add("--backend", choices=backends.ONNX_BACKENDS)
-    add("--threads", type=cli.positive, metavar="N", help="default: every core allowed")
+    add("--backend", choices=backends.ONNX_BACKENDS, help="the library that runs .onnx engines")
+    add(
+        "--threads",
+        type=cli.positive,
+        metavar="N",
+        help="CPU threads; default: every core that this process may use",
+    )
 
     add = parser.add_argument_group("data").add_argument
     add("--input", type=Path, metavar="FILE", help="test data; default: simulated")
-    add("--validation", type=Path, metavar="FILE", help="to tune rivals on; default: simulated")
-    add("--trajectories", type=cli.positive, default=40, metavar="N", help=f"at most; {default}")
-    add("--given", type=cli.positive, metavar="N", help="default: the paper's, or else C")
-    add("--frames", type=cli.positive, metavar="N", help="default: all the rest")
-    add("--test-seed", type=cli.natural, default=2, metavar="N", help=default)
-    add("--validation-seed", type=cli.natural, default=1, metavar="N", help=default)
-    add("--seed", type=cli.natural, default=0, metavar="N", help=f"of the noise; {default}")
+    add(
+        "--validation",
+        type=Path,
+        metavar="FILE",
+        help="data on which the rivals' settings are chosen; default: simulated",
+    )
+    add(
+        "--trajectories",
+        type=cli.positive,
+        default=40,
+        metavar="N",
+        help=f"the most test trajectories to use; {default}",
+    )
+    add(
+        "--given",
+        type=cli.positive,
+        metavar="N",
+        help="true frames given before the forecast; default: as in the paper, or else the model's "
+        "context length",
+    )
+    add(
+        "--frames",
+        type=cli.positive,
+        metavar="N",
+        help="frames to forecast; default: all that follow the given ones",
+    )
+    add(
+        "--test-seed",
+        type=cli.natural,
+        default=2,
+        metavar="N",
+        help=f"the seed of simulated test data; {default}",
+    )
+    add(
+        "--validation-seed",
+        type=cli.natural,
+        default=1,
+        metavar="N",
+        help=f"the seed of simulated validation data; {default}",
+    )
+    add(
+        "--seed",
+        type=cli.natural,
+        default=0,
+        metavar="N",
+        help=f"the seed of the sampling noise; {default}",
+    )
     readers.add_arguments(parser)
 
     add = parser.add_argument_group("work and output").add_argument
-    add("--tables", nargs="+", choices=TABLES, default=list(TABLES), help="default: all")
+    add(
+        "--tables",
+        nargs="+",
+        choices=TABLES,
+        default=list(TABLES),
+        help="the tables to make, numbered as in the paper; default: all",
+    )
     add(
         "--ddim-steps",
         nargs="+",
         type=cli.positive,
         default=[1, 2, 3, 5, 10, 20],
         metavar="S",
-        help=f"of Table 4; {default}",
+        help=f"the DDIM step counts that Table 4 compares; {default}",
     )
-    add("--only", choices=("scores", "timing"), help="and take the other from the results file")
-    add("--seconds", type=rollout.seconds, default=2, help=f"to time each row for; {default}")
+    add(
+        "--only",
+        choices=("scores", "timing"),
+        help="do only this part, and take the other from --results",
+    )
+    add(
+        "--seconds",
+        type=rollout.seconds,
+        default=2,
+        help=f"seconds to spend timing each row; {default}",
+    )
     add(
         "--results",
         type=Path,
         default=Path("accuracy-results.jsonl"),
         metavar="FILE",
-        help=f"keeps finished work for later runs; {default}",
+        help=f"a file that keeps finished work for later runs; {default}",
     )
     add("--json", action="store_true", help="print one JSON object, and Markdown on standard error")
-    add("--plot", type=Path, metavar="FILE", help="error against time; needs the table 'speed'")
+    add("--plot", type=Path, metavar="FILE", help="draw error against time; needs --tables speed")
     add("--overwrite", action="store_true", help="replace the plot's file")
 
     args = parser.parse_args()
@@ -87,7 +170,7 @@ def parse() -> argparse.Namespace:
     return args
 
 
-def open_data(args: argparse.Namespace, model: Model) -> tuple[Data, Data | None]:
+def open_data(args: argparse.Namespace, model: EngineModel) -> tuple[Data, Data | None]:
     """The test data, and the validation data if there can be any."""
     spec = model.spec
     system = spec.system or model.engine.path.stem
@@ -108,25 +191,31 @@ def open_data(args: argparse.Namespace, model: Model) -> tuple[Data, Data | None
 
     test = source(args.input, args.trajectories, args.test_seed)
     if test is None:
-        raise InputError(f"{model.engine.path} is of no system that we simulate; pass --input")
+        raise InputError(
+            f"{model.engine.path} was not trained on a system that training.simulate knows; pass "
+            "test data with --input"
+        )
     count = min(VALIDATION_TRAJECTORIES, args.trajectories)
     validation = source(args.validation, count, args.validation_seed)
     if validation is None and (args.fno or args.regression):
         raise InputError(
-            "a rival's step is chosen on other data than the test's; pass --validation"
+            "--fno and --regression need data apart from the test data to choose their step; pass "
+            "--validation"
         )
     if args.validation and validation and set(validation.fingerprints) & set(test.fingerprints):
         raise InputError(f"{args.validation} holds test trajectories; validate on others")
     return test, validation
 
 
-def open_study(args: argparse.Namespace, name: str, store: Store) -> Study:
-    def open_model(path: str, beside: Model | None = None) -> Model:
+def open_study(args: argparse.Namespace, name: str, store: ResultsFile) -> Study:
+    def open_model(path: str, beside: EngineModel | None = None) -> EngineModel:
         device = beside.engine.device if beside else args.device
         engine = Engine(path, device, backend=args.backend, threads=args.threads)
         if beside and engine.spec.frame_shape != beside.spec.frame_shape:
-            raise InputError(f"{path} takes other frames than {beside.engine.path}")
-        return Model(engine, args.seed)
+            raise InputError(
+                f"{path} has a different grid or channel count from {beside.engine.path}"
+            )
+        return EngineModel(engine, args.seed)
 
     model = open_model(name)
     device = rivals.kind_of(model.engine.device)
@@ -134,7 +223,7 @@ def open_study(args: argparse.Namespace, name: str, store: Store) -> Study:
     study = Study(
         runner, model, *open_data(args, model), args.ddim_steps, shift_seed=args.test_seed
     )
-    study.fno = Operator(args.fno, model) if args.fno else None
+    study.fno = FnoModel(args.fno, model) if args.fno else None
     study.regression = open_model(args.regression, model) if args.regression else None
     paper = args.baseline or (f"{name}-paper" if f"{name}-paper" in bundled.names() else None)
     if paper is None or "speed" not in args.tables:
@@ -143,13 +232,16 @@ def open_study(args: argparse.Namespace, name: str, store: Store) -> Study:
     study.baseline = open_model(paper, model)
     spec = study.baseline.spec
     if spec.causal or (spec.ddim_steps_fixed and spec.ddim_steps != DDIM_STEPS):
-        raise InputError(f"{paper} is not the paper's recipe: the full mask, and S = {DDIM_STEPS}")
-    study.subject = rollout.users_subject(paper, args.baseline_model)
+        raise InputError(
+            f"{paper} does not follow the paper's recipe, which needs the full mask and "
+            f"{DDIM_STEPS} DDIM steps"
+        )
+    study.rivals_model = rollout.users_model(paper, args.baseline_model)
     able = [rival for rival in rivals.NAMES if device in CONTENDERS[rival].devices]
     study.rival_names = able if args.rivals is None else args.rivals
     if unable := [rival for rival in study.rival_names if rival not in able]:
         raise InputError(f"{unable[0]} does not run on {device}")
-    if study.rival_names and study.subject.checkpoint is None:
+    if study.rival_names and study.rivals_model.checkpoint is None:
         raise InputError(
             f"PyTorch needs the checkpoint of {paper}; pass --baseline-model, or an empty --rivals"
         )
@@ -178,7 +270,7 @@ def main() -> None:
     args = parse()
     if args.plot:
         files.check_output(args.plot, SUFFIXES, args.overwrite, [args.results])
-    store = Store(args.results)
+    store = ResultsFile(args.results)
     studies = [open_study(args, name, store) for name in args.engine]
     engine = studies[0].model.engine
     report = {

@@ -9,8 +9,8 @@ from benchmarks.rollout import table
 
 Column = tuple[str, Callable[[Json], str]]
 NOT_THE_SAME_SETTINGS = (
-    "These ratios compare two models with different settings. They are not the same-settings "
-    "ratios of benchmarks.rollout."
+    "These ratios compare two models with different settings. To compare runtimes on one model "
+    "with the same settings, use benchmarks.rollout."
 )
 
 
@@ -65,11 +65,11 @@ LAYOUTS: dict[str, tuple[str, Sequence[Column]]] = {
         [*ERROR, *SPECTRUM, *TRACKING, *STEP, *RATE],
     ),
     "shifts": (
-        "Trust on shifted inputs",
+        "Trust on inputs that differ from the training data",
         [
-            ("Starts that strayed", number("strayed_fraction", ".0%")),
+            ("Inputs rejected as unlike the training data", number("strayed_fraction", ".0%")),
             ("Frames trusted", number("trusted_fraction", ".1%")),
-            ("Of those, within the tolerance", number("trusted_within_tolerance", ".0%")),
+            ("Trusted frames within the tolerance", number("trusted_within_tolerance", ".0%")),
         ],
     ),
 }
@@ -82,9 +82,9 @@ def plain(text: str) -> str:
 
 def render(report: Json) -> str:
     lines = [
-        f"On {table.hardware(report)}. ± is a standard error. A difference is the row less our "
-        "calibrated default, unless a heading names another, with its paired 95% interval. "
-        "Times are a rate measured on a few trajectories, times the work that the rollouts took."
+        f"On {table.hardware(report)}. ± is a standard error. A difference is the row minus our "
+        "calibrated default (or what the heading names), with its paired 95% interval. Times are "
+        "estimates: a rate measured on a few trajectories, scaled to the work of all the rollouts."
     ]
     for system in report["systems"]:
         sizes = "{trajectories} trajectories, {given} frames given and {frames} predicted"
@@ -123,8 +123,8 @@ def grid(rows: Sequence[Json], columns: Sequence[Column]) -> str:
 def departures(found: Json) -> str:
     names = ("windows_departing", "trajectories_departing", "work_saved")
     return (
-        "Short windows depart from Eq. 5 in {:.1%} of its windows and {:.0%} of the trajectories, "
-        "and save {:.0%} of the frames through the network."
+        "Short windows take a different step from the paper's Eq. 5 in {:.1%} of windows and in "
+        "{:.0%} of trajectories. The network predicts {:.0%} fewer frames."
     ).format(*(found[name] or 0 for name in names))
 
 
@@ -132,12 +132,14 @@ def verdict(found: Json) -> str:
     answers = {True: "yes", False: "NO", None: "not known"}
     lines = [
         f"- At least 40 trajectories: {answers[found['enough_trajectories']]}",
-        f"- Error no worse within the interval: {answers[found['error_no_worse']]}",
-        f"- Spectrum no further within the interval: {answers[found['spectrum_no_worse']]}",
-        f"- Uncertainty-error correlation of 0.9: {answers[found['correlation_holds']]}",
+        "- Error no worse than the baseline's, within the 95% interval: "
+        f"{answers[found['error_no_worse']]}",
+        "- Spectrum no worse than the baseline's, within the 95% interval: "
+        f"{answers[found['spectrum_no_worse']]}",
+        f"- Uncertainty-error correlation of at least 0.9: {answers[found['correlation_holds']]}",
     ]
     if speed_ups := found["other_model_speed_up"]:
-        label = "at equal accuracy" if found["equal_accuracy"] else "WITHOUT equal accuracy shown"
+        label = "at equal accuracy" if found["equal_accuracy"] else "(equal accuracy is NOT shown)"
         ratios = "; ".join(f"{ratio:.1f}x against {name}" for name, ratio in speed_ups.items())
         lines += ["", f"**Speed-up {label}:** {ratios}. {NOT_THE_SAME_SETTINGS}"]
     return "\n".join(lines)

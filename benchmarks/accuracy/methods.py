@@ -37,7 +37,7 @@ class Method:
 PERSISTENCE = Method({"method": "persistence"}, scoring.score_persistence)
 
 
-def content(path: Path) -> str:
+def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -46,12 +46,12 @@ def contexts(task: Task, count: int) -> np.ndarray:
     return np.stack([task.data[row % len(task.rows), : task.given] for row in range(count)])
 
 
-class Model:
+class EngineModel:
     """One of our engines."""
 
     def __init__(self, engine: Engine, seed: int) -> None:
         self.engine, self.spec, self.batch = engine, engine.spec, scoring.default_batch(engine)
-        self.key = {"file": content(engine.path), "backend": engine.backend}
+        self.key = {"file": checksum(engine.path), "backend": engine.backend}
         self.seed = seed
         # Eq. 5's τ at the default S, which the default rule passes over if a fixed step beat it.
         taus = {entry.ddim_steps: entry.tau for entry in self.spec.calibrations}
@@ -83,10 +83,10 @@ class Model:
 
         def clock(task: Task, seconds: float) -> float:
             with tempfile.TemporaryDirectory() as folder:
-                hollow = no_network.open_engine(
+                empty_engine = no_network.open_engine(
                     Path(folder), self.spec, engine.device, engine.threads
                 )
-                return self._clock(hollow, settings, task, seconds / 4)
+                return self._clock(empty_engine, settings, task, seconds / 4)
 
         return Method(method.key | {"network": None}, method.score, self.batch, clock)
 
@@ -116,19 +116,19 @@ class Model:
         return float(np.median(timing.repeat(run, seconds)) / work)
 
 
-class Operator:
+class FnoModel:
     """The FNO, on the device and threads of the engine that it is compared with."""
 
-    def __init__(self, path: Path, beside: Model) -> None:
+    def __init__(self, path: Path, beside: EngineModel) -> None:
         from benchmarks.fno import Fno  # neuralop takes seconds to import
 
         self.path, self.model, self.batch = path, Fno.load(path), beside.batch
         shape, engine = self.model.shape, beside.engine
         if (len(shape.mean), *shape.grid) != beside.spec.frame_shape:
-            raise InputError(f"{path} was trained on other frames than {engine.path}")
+            raise InputError(f"{path} has a different grid or channel count from {engine.path}")
         torch.set_num_threads(engine.threads)
         self.model.to(engine.device)
-        self.key = {"file": content(path), "device": engine.device}
+        self.key = {"file": checksum(path), "device": engine.device}
 
     def describe(self) -> Json:
         minutes = round(self.model.minutes, 1)

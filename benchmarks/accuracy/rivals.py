@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from benchmarks.accuracy.methods import Model
+from benchmarks.accuracy.methods import EngineModel
 from benchmarks.harness.comparison import Comparison, Settings
 from benchmarks.harness.contenders import CONTENDERS
 from benchmarks.harness.job import DDIM_STEPS, SAMPLES
@@ -19,7 +19,9 @@ def kind_of(device: str) -> str:
     return "cpu" if device == "cpu" else "cuda"
 
 
-def seconds_for_work(name: str, baseline: Model, subject: TimedModel, seconds: float) -> float:
+def seconds_for_work(
+    name: str, baseline: EngineModel, rivals_model: TimedModel, seconds: float
+) -> float:
     """For each frame through the network, which is how the baseline's own work is counted."""
     engine, spec = baseline.engine, baseline.spec
     settings = Settings(
@@ -33,7 +35,7 @@ def seconds_for_work(name: str, baseline: Model, subject: TimedModel, seconds: f
         studies=False,
     )
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        (row,) = Comparison(settings, [CONTENDERS[name]], Path(folder)).run([subject])["rows"]
+        (row,) = Comparison(settings, [CONTENDERS[name]], Path(folder)).run([rivals_model])["rows"]
     if "failure" in row:
         raise EngineError(f"{name} failed: {row['failure']}")
     work = baseline.batch * SAMPLES * DDIM_STEPS * (spec.context + spec.future)

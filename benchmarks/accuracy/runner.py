@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from benchmarks.accuracy.methods import Method
-from benchmarks.accuracy.store import Store, digest
+from benchmarks.accuracy.results_file import ResultsFile, digest
 from benchmarks.harness.job import Json
 from runtime import EngineError, cli
 from runtime.scores.scoring import Scores, Task
@@ -33,7 +33,7 @@ class Data:
 class Runner:
     """`only` is "scores" or "timing", or None for both. The other then comes from the store."""
 
-    def __init__(self, store: Store, only: str | None, seconds: float, machine: Json) -> None:
+    def __init__(self, store: ResultsFile, only: str | None, seconds: float, machine: Json) -> None:
         self.store, self.only, self.seconds = store, only, seconds
         self.hardware = {name: machine[name] for name in ("cpu", "gpu", "threads")}
         self.timed: set[str] = set()

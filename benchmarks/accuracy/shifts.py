@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 from scipy import ndimage
 
-from benchmarks.accuracy.methods import Method, Model
+from benchmarks.accuracy.methods import EngineModel, Method
 from benchmarks.harness.job import Json
 from runtime import DivergedError, Spec, Withheld
 from runtime.scores import estimates, metrics, summary
@@ -24,7 +24,7 @@ class Shifted(NamedTuple):
 
 
 Shift = Callable[[np.ndarray, int], Shifted]  # from a test trajectory and its row
-UNSHIFTED = "Like the calibration's"
+UNSHIFTED = "Unchanged"
 
 # Constants of each simulator, and the factors by which a row changes them.
 PHYSICS: dict[str, list[tuple[str, str, float]]] = {
@@ -64,16 +64,16 @@ def of_data(spec: Spec, seed: int) -> dict[str, Shift]:
         "Twice the frame interval": lambda u, _: u[::2],
         "Each frame twice": lambda u, _: u.repeat(2, axis=0)[: len(u)],
         "Every fifth frame missing": lambda u, _: np.delete(u, slice(2, None, 5), axis=0),
-        "Rounded to 1/32 of the deviation": lambda u, _: np.round(32 * u / std) * std / 32,
-        "Noise of 1% of the deviation": noisy(0.01),
-        "Noise of 10%": noisy(0.1),
+        "Rounded to 1/32 std": lambda u, _: np.round(32 * u / std) * std / 32,
+        "Noise of 0.01 std": noisy(0.01),
+        "Noise of 0.1 std": noisy(0.1),
         "Blurred over one cell": lambda u, _: ndimage.gaussian_filter(u, 1, axes=(2, 3)),
         "Amplitude × 1.1": lambda u, _: mean + 1.1 * (u - mean),
         "Amplitude × 0.5": lambda u, _: mean + 0.5 * (u - mean),
         "Amplitude × 0.01": lambda u, _: mean + 0.01 * (u - mean),
-        "Last field + 0.2 deviations": lambda u, _: u + 0.2 * std * last,
-        "A source of 0.001 deviations a frame": lambda u, _: u + 0.001 * std * times(u),
-        "Damping of 0.1% a frame": lambda u, _: mean + (u - mean) * np.exp(-0.001 * times(u)),
+        "Last field + 0.2 std": lambda u, _: u + 0.2 * std * last,
+        "A source of 0.001 std per frame": lambda u, _: u + 0.001 * std * times(u),
+        "Damping of 0.1% per frame": lambda u, _: mean + (u - mean) * np.exp(-0.001 * times(u)),
     }
     if spec.grid[0] != spec.grid[1]:
         del changes["Transposed"]
@@ -102,7 +102,7 @@ def of_physics(spec: Spec, seed: int) -> dict[str, Shift]:
     return {f"{name} × {f:g}": functools.partial(shift, constant, f) for name, constant, f in rows}
 
 
-def methods(model: Model, seed: int) -> dict[str, Method]:
+def methods(model: EngineModel, seed: int) -> dict[str, Method]:
     plain = model.rollouts()
     return {
         name: dataclasses.replace(
@@ -115,7 +115,7 @@ def methods(model: Model, seed: int) -> dict[str, Method]:
     }
 
 
-def score(model: Model, shift: Shift, task: Task, rows: Sequence[int]) -> Scores:
+def score(model: EngineModel, shift: Shift, task: Task, rows: Sequence[int]) -> Scores:
     """Each trajectory's counts of frames. It is forecast until trust ends, which is for good."""
     engine, given, settings, counts = model.engine, task.given, model.settings(), []
     tolerance = engine.spec.tolerance(settings["ddim_steps"]) or 0

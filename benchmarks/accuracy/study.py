@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from benchmarks.accuracy import compare, derivative, rivals, shifts
-from benchmarks.accuracy.methods import PERSISTENCE, Method, Model, Operator
+from benchmarks.accuracy.methods import PERSISTENCE, EngineModel, FnoModel, Method
 from benchmarks.accuracy.runner import Data, Runner
 from benchmarks.harness.job import DDIM_STEPS, Json
 from benchmarks.harness.timed_model import TimedModel
@@ -29,14 +29,14 @@ class Entry:
 @dataclass
 class Study:
     runner: Runner
-    model: Model
+    model: EngineModel
     test: Data
     validation: Data | None  # on which a rival's step or threshold is chosen
     ddim_steps: Sequence[int]
-    fno: Operator | None = None
-    regression: Model | None = None
-    baseline: Model | None = None
-    subject: TimedModel | None = None  # the baseline's model, for `rival_names`
+    fno: FnoModel | None = None
+    regression: EngineModel | None = None
+    baseline: EngineModel | None = None
+    rivals_model: TimedModel | None = None  # the baseline's model, for `rival_names`
     rival_names: Sequence[str] = ()
     shift_seed: int = 2  # of the noise and the simulations in the table of shifted inputs
 
@@ -95,10 +95,10 @@ class Study:
             ranks.append(summary.sort_key(scores))
         return [entries[ranks.index(min(ranks))]]
 
-    def best_step(self, title: str, model: Model | Operator | None, kind: str) -> list[Entry]:
+    def best_step(self, title: str, model: EngineModel | FnoModel | None, kind: str) -> list[Entry]:
         if model is None:
             return []
-        future = model.model.shape.future if isinstance(model, Operator) else model.spec.future
+        future = model.model.shape.future if isinstance(model, FnoModel) else model.spec.future
         steps = range(future, 0, -1)
         return self.tuned([Entry(f"{title}, s = {s}", model.rollouts(step=s), kind) for s in steps])
 
@@ -108,7 +108,10 @@ class Study:
 
     def ablations(self) -> Json:
         if self.validation is None:
-            return {"rows": [], "note": "Its thresholds are chosen on data from --validation."}
+            return {
+                "rows": [],
+                "note": "This table needs --validation, to choose its thresholds on.",
+            }
         model, title = self.model, "Derivative threshold"
         limits = derivative.thresholds(self.validation.task, model.spec)
         candidates = [
@@ -129,7 +132,10 @@ class Study:
     def steps_of_ddim(self) -> Json:
         model = self.model
         if model.spec.ddim_steps_fixed:
-            return {"rows": [], "note": f"This engine takes S = {model.spec.ddim_steps} alone."}
+            return {
+                "rows": [],
+                "note": f"This engine runs only with {model.spec.ddim_steps} DDIM steps.",
+            }
         # τ belongs to one S, so all take the fixed step that is nearest to the default's mean.
         default = self.scores(self.ours)
         step = round((default and summary.mean_step(default).value) or model.spec.future)
@@ -148,8 +154,10 @@ class Study:
         rules = [{"step": step} for step in range(1, self.model.spec.future + 1)]
         for entry, rule in zip([*self.fixed_steps(), self.ours], [*rules, {}], strict=True):
             total = self.seconds(entry)
-            hollow = self.model.without_network(**rule)
-            rate = self.runner.seconds_for_work(hollow, self.test, f"{entry.name}, no network")
+            empty_engine = self.model.without_network(**rule)
+            rate = self.runner.seconds_for_work(
+                empty_engine, self.test, f"{entry.name}, no network"
+            )
             row: Json = {"name": entry.name, "kind": entry.kind}
             if total and rate and (scores := self.scores(entry)):
                 rest = rate * float(scores["work"].sum())
@@ -169,7 +177,7 @@ class Study:
 
     def short_windows(self) -> Json:
         if not (entries := self.both_rules()):
-            return {"rows": [], "note": "They need a causal engine with a calibrated τ."}
+            return {"rows": [], "note": "Short windows need a causal engine with a calibrated τ."}
         exact, short = map(self.scores, entries)
         found = compare.departures(exact, short, self.model.spec.future) if exact and short else {}
         return {"rows": self.rows(entries, entries[0], timed=True), "departures": found}
@@ -191,7 +199,10 @@ class Study:
         others = [*other_rule, *self.fixed_steps(), *self.best_step("FNO", self.fno, "fno")]
         if self.baseline is None:
             rows = self.rows([ours, *others], ours, timed=True)
-            return {"rows": rows, "note": "With no --baseline, differences are from ours."}
+            return {
+                "rows": rows,
+                "note": "There is no --baseline, so differences are from our calibrated default.",
+            }
         paper = self.baseline.rollouts(ddim_steps=DDIM_STEPS)
         windows = self.baseline.single_windows(ddim_steps=DDIM_STEPS)
         baseline = Entry(BASELINE, paper, "baseline", windows)
@@ -201,8 +212,8 @@ class Study:
 
     def rival_row(self, name: str, paper: Method, baseline: Json) -> Json:
         """The same model and windows as the baseline's, so its scores stand for the rival's."""
-        assert self.baseline is not None and self.subject is not None
-        clock = functools.partial(rivals.seconds_for_work, name, self.baseline, self.subject)
+        assert self.baseline is not None and self.rivals_model is not None
+        clock = functools.partial(rivals.seconds_for_work, name, self.baseline, self.rivals_model)
         timed = Method(paper.key | {"rival": name}, paper.score, clock=lambda _, s: clock(s))
         title = f"Paper's recipe, PyTorch {name}"
         rate = self.runner.seconds_for_work(timed, self.test, title)

@@ -180,12 +180,33 @@ def markdown(rows: list[Row]) -> str:
 def main() -> None:
     parser = cli.parser("benchmarks.files", __doc__)
     add, usual = parser.add_argument, "default: %(default)s"
-    add("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="default: all")
-    add("--folder", type=Path, default=Path(), help="on the disk to measure; default: this one")
-    add("--trajectories", type=cli.positive, default=40, help=f"the usual size; {usual}")
-    add("--frames", type=cli.positive, default=10_000, help=f"of the long run; {usual}")
-    add("--gigabytes", type=float, default=10, help=f"of the large files; {usual}")
-    add("--runs", type=cli.positive, default=3, help=f"to take the median of; {usual}")
+    add(
+        "--parts",
+        nargs="+",
+        choices=PARTS,
+        default=list(PARTS),
+        help="what to measure; default: all",
+    )
+    add(
+        "--folder",
+        type=Path,
+        default=Path(),
+        help="a folder on the disk to measure; default: the current one",
+    )
+    add(
+        "--trajectories",
+        type=cli.positive,
+        default=40,
+        help=f"trajectories in each ordinary file; {usual}",
+    )
+    add("--frames", type=cli.positive, default=10_000, help=f"frames in the long run; {usual}")
+    add("--gigabytes", type=float, default=10, help=f"the size of each large file; {usual}")
+    add(
+        "--runs",
+        type=cli.positive,
+        default=3,
+        help=f"repeats, of which the median is reported; {usual}",
+    )
     add("--json", action="store_true", help="print one JSON object")
     args, report = parser.parse_args(), {}
     with tempfile.TemporaryDirectory(dir=args.folder, prefix="benchmark-") as folder:

@@ -41,13 +41,13 @@ class Settings:
 
 @dataclass(frozen=True)
 class Case:
-    subject: TimedModel
+    model: TimedModel
     trajectories: int
     windows: int
 
     @property
     def key(self) -> Json:
-        return {"shape": self.subject.name, "trajectories": self.trajectories}
+        return {"shape": self.model.name, "trajectories": self.trajectories}
 
 
 class Comparison:
@@ -60,17 +60,19 @@ class Comparison:
         self.skipped: list[str] = []
 
     def run(
-        self, subjects: list[TimedModel], progress: Callable[[Json], object] = lambda report: None
+        self,
+        timed_models: list[TimedModel],
+        progress: Callable[[Json], object] = lambda report: None,
     ) -> Json:
         """`progress` is given the report so far, whenever that has grown."""
         settings = self.settings
         torch.set_num_threads(settings.threads)
         for precision in self.precisions:
             self.rates[precision] = machine.matrix_rate(settings.device, precision)
-        cases = [case for each in subjects for case in self.cases(each)]
-        for each in subjects:
-            self.say(f"{each.name}: the inputs and the fp32 reference")
-            most = max(case.trajectories for case in cases if case.subject is each)
+        cases = [case for each in timed_models for case in self.cases(each)]
+        for each in timed_models:
+            self.say(f"{each.name}: making the inputs and the fp32 reference")
+            most = max(case.trajectories for case in cases if case.model is each)
             each.write_inputs(self.folder / each.name, most, settings.device)
         torch.cuda.empty_cache()
 
@@ -106,7 +108,7 @@ class Comparison:
                 else:
                     found = (early.get(index) or launch(contender, job)).finish()
                 rows.append(self.row(case, contender, found))
-                outcome = found.get("failure") or f"{rows[-1]['median_ms']:.4g} ms a window"
+                outcome = found.get("failure") or f"{rows[-1]['median_ms']:.4g} ms per window"
                 self.say(f"{self.title(case, contender)}: {outcome}")
                 targets.add_speed_ups(rows)
                 progress(report)
@@ -134,11 +136,11 @@ class Comparison:
         return cases
 
     def file(self, case: Case, contender: Contender) -> Path:
-        kind, path = case.subject.engine or (None, None)
+        kind, path = case.model.engine or (None, None)
         return (
             path
             if path and kind == contender.file
-            else self.folder / case.subject.name / contender.file
+            else self.folder / case.model.name / contender.file
         )
 
     def build(self, files: set[Path]) -> None:
@@ -158,7 +160,7 @@ class Comparison:
         settings = self.settings
         return Job(
             contender=contender.name,
-            folder=str(self.folder / case.subject.name),
+            folder=str(self.folder / case.model.name),
             file=str(self.file(case, contender)),
             device=settings.device,
             threads=settings.threads,
@@ -179,7 +181,7 @@ class Comparison:
             return row
         median, flops, rate = (
             statistics.median(times),
-            case.subject.flops,
+            case.model.flops,
             self.rates.get(found.get("precision", "")),
         )
         per_second = 1000 / median * case.trajectories  # windows of single trajectories
@@ -189,7 +191,7 @@ class Comparison:
             "median_ms": median,
             "quartiles_ms": [quartiles[0], quartiles[2]],
             "range_ms": [min(times), max(times)],
-            "frames_per_s": per_second * case.subject.spec.future,
+            "frames_per_s": per_second * case.model.spec.future,
             "matrix_share": per_second * flops / rate if flops and rate else None,
         }
 
@@ -199,8 +201,8 @@ class Comparison:
         if best is None:
             return None
         contender = next(c for c in self.contenders if c.name == best["contender"])
-        self.say(f"{self.title(case, contender)}: time outside the network, adaptive steps")
-        most = max(other.trajectories for other in cases if other.subject is case.subject)
+        self.say(f"{self.title(case, contender)}: measuring overhead and adaptive steps")
+        most = max(other.trajectories for other in cases if other.model is case.model)
         job = dataclasses.replace(
             self.job(case, contender), study=True, adaptive=1 < case.trajectories == most
         )
@@ -212,7 +214,7 @@ class Comparison:
         return case.key | {"contender": contender.name} | found
 
     def title(self, case: Case, contender: Contender) -> str:
-        return f"{case.subject.name} x {case.trajectories}, {contender.name}"
+        return f"{case.model.name} x {case.trajectories}, {contender.name}"
 
     def say(self, text: str) -> None:
         print(f"[{time.monotonic() - self.began:4.0f} s] {text}", file=sys.stderr, flush=True)

@@ -90,7 +90,7 @@ class Process:
         if self.timed_out:
             return f"stopped after {self.timeout:g} s; {MORE_TIME}"
         if status == -signal.SIGKILL:
-            return "killed, perhaps for want of memory"
+            return "killed, perhaps because it ran out of memory"
         return isolated.ending(status, self.log.read_text(errors="replace"))
 
     def kill(self) -> None:
@@ -153,7 +153,9 @@ class External(Process):
         if self.child.returncode:
             self.found["failure"] = self.ending()
         elif not times or not all(0 < time < math.inf for time in times):
-            self.found["failure"] = f"it printed {text[:80]!r}, and not milliseconds per window"
+            self.found["failure"] = (
+                f"it printed {text[:80]!r} where milliseconds per window were expected"
+            )
         else:
             self.found["window_ms"] = times
 

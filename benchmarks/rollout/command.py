@@ -49,11 +49,33 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--quick", action="store_true", help="fewer cases and shorter timings, in five minutes")
     add("--device", choices=("cpu", "cuda"), help="default: the first visible GPU, if there is one")
-    add("--shapes", nargs="+", choices=SHAPES, metavar="NAME", help="among %(choices)s")
-    add("--trajectories", nargs="+", type=cli.positive, metavar="N", help="default: 1 8 120")
-    add("--contenders", nargs="+", choices=CONTENDERS, metavar="NAME", help="among %(choices)s")
+    add(
+        "--shapes",
+        nargs="+",
+        choices=SHAPES,
+        metavar="NAME",
+        help="sizes of random model to time, among %(choices)s",
+    )
+    add(
+        "--trajectories",
+        nargs="+",
+        type=cli.positive,
+        metavar="N",
+        help="batch sizes to time; default: 1 8 120",
+    )
+    add(
+        "--contenders",
+        nargs="+",
+        choices=CONTENDERS,
+        metavar="NAME",
+        help="engines and rivals to time, among %(choices)s",
+    )
     add("--engine", metavar="FILE", help="time this engine, in place of --shapes")
-    add("--model", help="a checkpoint or bundled model: for --engine's rivals, or to export")
+    add(
+        "--model",
+        help="a checkpoint or bundled model to export and time. With --engine, the model that the "
+        "rivals run",
+    )
     add(
         "--external",
         action="append",
@@ -62,32 +84,41 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         help="a program that prints milliseconds per window, one measurement to a line. "
         "{engine}, {device}, {threads}, {trajectories}, {frames} and {seconds} are filled in",
     )
-    add("--threads", type=cli.positive, metavar="N", help="default: every core allowed")
-    add("--seconds", type=seconds, help="to spend timing each contender on each case")
+    add(
+        "--threads",
+        type=cli.positive,
+        metavar="N",
+        help="CPU threads; default: every core that this process may use",
+    )
+    add("--seconds", type=seconds, help="seconds to spend timing each contender on each case")
     add(
         "--timeout",
         type=seconds,
         default=1800,
-        help="seconds for any one build, start-up or timing",
+        help="the most seconds that one build, start-up or timing may take",
     )
-    add("--parallel", action="store_true", help="compile side by side, as --quick does on a GPU")
+    add(
+        "--parallel",
+        action="store_true",
+        help="compile the contenders in parallel, as --quick does on a GPU",
+    )
     add(
         "--no-studies",
         action="store_true",
-        help="skip adaptive steps and the time outside the network",
+        help="do not measure adaptive steps, or the time spent outside the network",
     )
     add(
         "--json", action="store_true", help="print one JSON object, and the table on standard error"
     )
-    add("--plot", type=Path, metavar="FILE", help=", ".join(plot.SUFFIXES))
+    add("--plot", type=Path, metavar="FILE", help=f"draw the results: {', '.join(plot.SUFFIXES)}")
     add("--overwrite", action="store_true", help="replace the plot's file")
     args = parser.parse_args(arguments)
     if args.shapes and (args.engine or args.model):
-        parser.error("--engine and --model bring their own shape; leave out --shapes")
+        parser.error("--shapes cannot be used with --engine or --model, which fix the shape")
     return args
 
 
-def users_subject(engine: str | None, model: str | None) -> TimedModel:
+def users_model(engine: str | None, model: str | None) -> TimedModel:
     checkpoint = models.load(model) if model else None
     if checkpoint and not engine:
         return TimedModel(Path(str(model)).name, checkpoint.spec, checkpoint)
@@ -105,17 +136,17 @@ def users_subject(engine: str | None, model: str | None) -> TimedModel:
     return TimedModel(path.name, spec, checkpoint, (f"dit.{file.kind}", path))
 
 
-def check_ddim_steps(subject: TimedModel) -> None:
-    if subject.spec.ddim_steps_fixed:
+def check_ddim_steps(model: TimedModel) -> None:
+    if model.spec.ddim_steps_fixed:
         raise InputError(
-            f"{subject.name} takes S = {subject.spec.ddim_steps} alone, and all sides here take "
-            f"{DDIM_STEPS}; time it with diffusion-rollout benchmark accuracy --tables speed"
+            f"{model.name} runs only with {model.spec.ddim_steps} DDIM steps, but this benchmark "
+            f"uses {DDIM_STEPS}; time it with diffusion-rollout benchmark accuracy --tables speed"
         )
 
 
-def choose_device(asked: str | None, subject: TimedModel | None) -> str:
+def choose_device(asked: str | None, model: TimedModel | None) -> str:
     has_gpu = _core.has_gpu() and torch.cuda.is_available()
-    kind = subject.engine[0] if subject and subject.engine else None
+    kind = model.engine[0] if model and model.engine else None
     if kind == "dit.onnx":
         asked = asked or "cpu"
     elif kind:
@@ -128,16 +159,16 @@ def choose_device(asked: str | None, subject: TimedModel | None) -> str:
 
 
 def choose_contenders(
-    args: argparse.Namespace, device: str, subject: TimedModel
+    args: argparse.Namespace, device: str, model: TimedModel
 ) -> tuple[list[Contender], list[str]]:
     """Those that can run, and why the others do not."""
 
     def obstacle(contender: Contender) -> str | None:
         if device not in contender.devices:
             return f"it does not run on {device}"
-        if contender.ours and subject.engine and contender.file != subject.engine[0]:
-            return f"--engine is a {subject.engine[0]}"
-        if not contender.ours and subject.checkpoint is None:
+        if contender.ours and model.engine and contender.file != model.engine[0]:
+            return f"--engine is a {model.engine[0]}"
+        if not contender.ours and model.checkpoint is None:
             return "the engine holds no checkpoint; give one with --model"
         if not is_installed(contender.needs):
             return f"{contender.needs} is not installed"
@@ -155,9 +186,7 @@ def choose_contenders(
             raise InputError(f"{name} cannot take part: {reason}")
         elif device in contender.devices:
             skipped.append(f"{name}: {reason}")
-    engine = (
-        subject.engine[0] if subject.engine else "dit.onnx" if device == "cpu" else "dit.kernels"
-    )
+    engine = model.engine[0] if model.engine else "dit.onnx" if device == "cpu" else "dit.kernels"
     chosen += [external(text, device, engine) for text in args.external]
     if len({contender.name for contender in chosen}) < len(chosen):
         raise InputError("each --external needs a name of its own")
@@ -180,17 +209,17 @@ def external(text: str, device: str, engine: str) -> Contender:
 
 
 def measure(args: argparse.Namespace) -> Json:
-    users = users_subject(args.engine, args.model) if args.engine or args.model else None
+    users = users_model(args.engine, args.model) if args.engine or args.model else None
     if users:
         check_ddim_steps(users)
     device = choose_device(args.device, users)
     chosen = {
         key: getattr(args, key) or value for key, value in DEFAULTS[device, args.quick].items()
     }
-    subjects = (
-        [users] if users else [random_subject(name) for name in dict.fromkeys(chosen["shapes"])]
+    timed_models = (
+        [users] if users else [model_of_shape(name) for name in dict.fromkeys(chosen["shapes"])]
     )
-    contenders, skipped = choose_contenders(args, device, subjects[0])
+    contenders, skipped = choose_contenders(args, device, timed_models[0])
     settings = Settings(
         device=device,
         threads=args.threads or backends.default_threads(),
@@ -208,11 +237,11 @@ def measure(args: argparse.Namespace) -> Json:
         "settings": dataclasses.asdict(settings),
     }
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        report |= Comparison(settings, contenders, Path(folder)).run(subjects)
+        report |= Comparison(settings, contenders, Path(folder)).run(timed_models)
     return report | {"skipped": skipped + report["skipped"], "targets": targets.assess(report)}
 
 
-def random_subject(name: str) -> TimedModel:
+def model_of_shape(name: str) -> TimedModel:
     checkpoint = random_checkpoint(**SHAPES[name])
     return TimedModel(name, checkpoint.spec, checkpoint)
 

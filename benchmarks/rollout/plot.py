@@ -21,7 +21,7 @@ def write(report: Json, path: Path) -> None:
     size = (2 + 3.6 * len(counts), 0.6 + len(shapes) * (1 + 0.28 * len(names)))
     figure = Figure(figsize=size, layout="constrained")
     figure.suptitle(
-        f"{table.hardware(report)}. K = {report['samples']}, S = {report['ddim_steps']}"
+        f"{table.hardware(report)}. {report['samples']} samples, {report['ddim_steps']} DDIM steps"
     )
     for shape, panels in zip(
         shapes, figure.subplots(len(shapes), len(counts), squeeze=False), strict=True

@@ -26,9 +26,9 @@ def run(job: Job) -> Json:
             work()  # captures the graph
         return statistics.median(timing.repeat(work, job.seconds / 4)) / job.windows
 
-    hollow = no_network.open_engine(Path(job.folder), engine.spec, job.device, job.threads)
-    found: Json = {"no_network_ms": 1000 * window_seconds(hollow)}
-    del hollow
+    empty_engine = no_network.open_engine(Path(job.folder), engine.spec, job.device, job.threads)
+    found: Json = {"no_network_ms": 1000 * window_seconds(empty_engine)}
+    del empty_engine
     if job.on_gpu:
         # With no network, nothing hides the copies. What does not grow with S is what shows.
         once, twice = window_seconds(engine), window_seconds(engine, ddim_steps=2 * DDIM_STEPS)

@@ -10,19 +10,19 @@ COLUMNS = (
     ("frames/s", "frames_per_s", "{:.5g}"),
     ("ms/window", "median_ms", "{:.5g}"),
     ("quartiles", "quartiles_ms", "{0[0]:.5g}-{0[1]:.5g}"),
-    ("rollouts", "rollouts", "{}"),
-    ("ours is", "our_speed_up", "{:.2f}x"),
-    ("matrix rate", "matrix_share", "{:.1%}"),
+    ("rollouts timed", "rollouts", "{}"),
+    ("our speed-up", "our_speed_up", "{:.2f}x"),
+    ("of peak matmul", "matrix_share", "{:.1%}"),
     ("memory MB", "memory_mb", "{:.0f}"),
     ("start-up s", "startup_s", "{:.2f}"),
-    ("error", "error", "{:.1e}"),
+    ("error vs fp32", "error", "{:.1e}"),
 )
 STUDY_COLUMNS = (
-    ("with no network", "no_network_share", "{:.2%}"),
-    ("not growing with S", "exposed_share", "{:.2%}"),
-    ("adaptive rate", "adaptive_share", "{:.1%}"),
+    ("outside the network", "no_network_share", "{:.2%}"),
+    ("independent of DDIM steps", "exposed_share", "{:.2%}"),
+    ("adaptive/fixed rate", "adaptive_share", "{:.1%}"),
     ("mean step", "adaptive_mean_step", "{:.2f}"),
-    ("windows a trajectory", "adaptive_windows", "{0[0]}-{0[1]}"),
+    ("windows per trajectory", "adaptive_windows", "{0[0]}-{0[1]}"),
 )
 
 
@@ -40,13 +40,13 @@ def render(report: Json) -> str:
     lines = [
         hardware(report),
         ", ".join(f"{name} {version}" for name, version in report["machine"]["versions"].items()),
-        f"Matrix rate, TFLOP/s: {', '.join(rates)}",
-        f"K = {report['samples']}, S = {report['ddim_steps']}, fixed steps of F. "
-        "Cases are shape x trajectories.",
+        f"Peak matmul rate as measured, TFLOP/s: {', '.join(rates)}",
+        f"{report['samples']} samples and {report['ddim_steps']} DDIM steps for each window, "
+        "with every frame accepted. Each case is named as shape x trajectories.",
     ]
     for name, group in itertools.groupby(report["rows"], case_name):
         rows = list(group)
-        lines += ["", f"{name}, windows a rollout: {rows[0]['windows']}"]
+        lines += ["", f"{name}, windows per rollout: {rows[0]['windows']}"]
         lines += _grid(rows, lambda row: row["contender"], COLUMNS)
     if report["studies"]:
         lines += [

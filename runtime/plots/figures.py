@@ -199,7 +199,7 @@ def _curves(panels: Sequence[Axes], plot_data: PlotData) -> None:
     # Trust is never regained, so it is one span.
     trusted = np.nansum(plot_data.curve("trusted") * np.diff(edges))
     error = "relative L2 error" + ", worst field" * (len(plot_data.labels.channels) > 1)
-    for panel, title in zip(panels, ("uncertainty", "step", error), strict=False):
+    for panel, title in zip(panels, ("uncertainty", "step (frames accepted)", error), strict=False):
         if trusted:
             panel.axvspan(0.5, trusted + 0.5, color=GREEN, linewidth=0, zorder=0)
         panel.set(title=title, xlim=(0.5, plot_data.frames + 0.5), ylim=(0, None))

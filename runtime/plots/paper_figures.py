@@ -80,7 +80,7 @@ def draw_uncertainty(panel: Axes, scores: Scores) -> None:
         panel.plot(ends, np.polynomial.Polynomial.fit(x, y, 1)(ends), color=EVALUATED)
     correlation = summary.uncertainty_error_correlation(scores).value or 0
     panel.set(
-        title=f"Figure 2: single windows from true context, ρ = {correlation:.3f}",
+        title=f"Figure 2: single windows from true context, correlation {correlation:.3f}",
         xlabel="uncertainty",
         ylabel="L2 error, normalised units",
     )
@@ -156,4 +156,4 @@ def draw_steps(figure: SubFigure, runs: Sequence[Run], evaluated: Scores, future
         panel.set(title=title, xlabel="predicted frame")
     panels[0].set_ylabel("step")
     panels[0].yaxis.set_major_locator(MaxNLocator(integer=True))
-    figure.colorbar(image, ax=panels, label="share of trajectories")
+    figure.colorbar(image, ax=panels, label="fraction of trajectories")

@@ -1,4 +1,9 @@
-"""One lazy reader for every command. docs/reference/data-files.md has its rules."""
+"""One lazy reader for every command: users' files as (trajectory, time, channel, x, y).
+
+`formats` opens a file, `layout` finds its fields and axes, `meaning` checks its units, dates and
+place, and `joining` makes one data set of several files. The rules are in
+docs/reference/data-files.md.
+"""
 
 import argparse
 import dataclasses
@@ -39,24 +44,34 @@ Words = str | Sequence[str] | None
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("reading data").add_argument
-    add("--axes", metavar="A,B,...", help="the stored order, such as trajectory,time,x,y,channel")
-    add("--fields", metavar="A,B,...", help="the fields to read, in the order of the channels")
+    add(
+        "--axes",
+        metavar="A,B,...",
+        help="the order of the axes in the file, such as trajectory,time,x,y,channel; default: "
+        "inferred",
+    )
+    add(
+        "--fields",
+        metavar="A,B,...",
+        help="the fields (variables) to read, in the order of the model's channels",
+    )
     add(
         "--ignore-coordinates",
         action="store_true",
-        help="go on although steps are uneven, or the steps, place or levels are not the model's",
+        help="accept data whose time step or grid spacing is uneven, or whose time step, spacing, "
+        "region or levels differ from the model's",
     )
 
 
 def from_arguments(
-    path: Path, args: argparse.Namespace, spec: Spec | None = None, by_names: bool = False
+    path: Path, args: argparse.Namespace, spec: Spec | None = None, as_release_0_3: bool = False
 ) -> Trajectories:
     """`read` with the flags of `add_arguments`. Notes go to standard error.
 
-    `by_names` reads as release 0.3 did, to go on with a run that it began.
+    `as_release_0_3` reads as release 0.3 did, to go on with a run that it began.
     """
     request = _request(spec, args.axes, args.fields, args.ignore_coordinates)
-    data = _read(path, dataclasses.replace(request, by_names=by_names))
+    data = _read(path, dataclasses.replace(request, as_release_0_3=as_release_0_3))
     for note in (*data.notes, *(f"Going on although {text}." for text in data.problems)):
         print(note, file=sys.stderr)
     return data
@@ -88,9 +103,9 @@ def _read(path: Any, request: Request) -> Trajectories:
     if data.problems and not request.ignore_coordinates:
         name = sources.IN_MEMORY if is_xarray(path) else path
         lines = [
-            f"{name}: {'; '.join(data.problems)}. Resample the data; or, if that is close enough, "
+            f"{name}: {'; '.join(data.problems)}. Resample the data or, to use it as it is, "
             "pass --ignore-coordinates",
-            *data.first_gaps(),
+            *data.first_frame_problems(),
         ]
         data.close()
         raise InputError("\n".join(lines))

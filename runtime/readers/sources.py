@@ -9,7 +9,7 @@ from typing import Any
 
 from runtime.errors import InputError
 from runtime.readers import formats
-from runtime.readers.formats.store import Store, blame
+from runtime.readers.formats.store import Store, errors_naming
 from runtime.readers.joining.data_set import DataSet
 from runtime.readers.layout import discovery
 from runtime.readers.layout.candidates import is_output
@@ -47,12 +47,12 @@ def open_data(source: Source, request: Request) -> tuple[DataSet, tuple[Path, ..
         )
         left_out = {entry.name: formats.why_unread(entry) for entry in others}
         parts, paths, outputs = list[Part](), list[Path](), list[Path]()
-        for file in _inputs_among(files, opener, outputs) if not request.by_names else files:
-            if request.origin is None and not request.by_names:
+        for file in _inputs_among(files, opener, outputs) if not request.as_release_0_3 else files:
+            if request.origin is None and not request.as_release_0_3:
                 marks = [*request.meaning.place, *(parts[-1].grid.place if parts else ())]
                 request = dataclasses.replace(request, origin=place.origin_of(marks))
             store = opener(file)
-            with blame(file):
+            with errors_naming(file):
                 try:
                     parts += discovery.describe(store, file, request)
                 except InputError as error:

@@ -14,12 +14,12 @@ from runtime.errors import InputError
 from runtime.readers import sources
 from runtime.readers.joining import grouping
 from runtime.readers.joining.data_set import DataSet
-from runtime.readers.layout.fields import UNASKED, engine_names, names_of, some
+from runtime.readers.layout.fields import UNASKED, engine_names, names_of, short_list
 from runtime.readers.layout.part import Request
 from runtime.readers.layout.roles import SPACE, TIME
 from runtime.readers.meaning import matching, place
 from runtime.readers.meaning.calendars import Months
-from runtime.readers.meaning.coordinates import Coordinate, Step, load
+from runtime.readers.meaning.coordinates import Coordinate, Interval, load
 
 ALL = slice(None)
 DESCRIBED = "shape channels units levels dimensions time_step time_units spacing periodic left_out"
@@ -78,7 +78,7 @@ class Trajectories:
         if not (time := self._data.time):
             return None
         whole = np.broadcast_to(time.values, self._data.shape[:2])
-        return time.holding(whole[_slice(self._rows), _slice(self._frames)])
+        return time.with_values(whole[_slice(self._rows), _slice(self._frames)])
 
     @property
     def coordinates(self) -> dict[str, Coordinate]:
@@ -101,7 +101,7 @@ class Trajectories:
         Each is (x, y), of length 1 along an axis that it does not vary on.
         """
         last = range(self._frames[-1], self._frames[-1] + 1)
-        part, _, (_, frames) = next(self._data.series[0].crossed(range(1), last))
+        part, _, (_, frames) = next(self._data.series[0].parts_spanned(range(1), last))
         store, grid, found = self._data.opener(part.path), part.grid, {}
         for other in grid.others:
             if "grid_mapping_name" in other.attrs or not other.dims:
@@ -111,17 +111,17 @@ class Trajectories:
                 mesh = place.mesh(
                     store, other, grid.dims, {part.dimensions.get(TIME, ""): frames[0]}
                 )
-                found[other.base] = mesh.holding(grid.turn(mesh.values))
+                found[other.base] = mesh.with_values(grid.orient(mesh.values))
         return found
 
     @property
-    def _step(self) -> Step | None:
-        return self._data.step and self._data.step * self._frames.step
+    def _time_interval(self) -> Interval | None:
+        return self._data.time_interval and self._data.time_interval * self._frames.step
 
     @property
     def time_step(self) -> float | None:
         """In `time_units`, and of months their mean; None if there are no times, or uneven ones."""
-        return self._step.size if self._step else None
+        return self._time_interval.size if self._time_interval else None
 
     @property
     def time_units(self) -> str:
@@ -147,10 +147,15 @@ class Trajectories:
     @property
     def meaning(self) -> Meaning | None:
         """What a model that learns this data remembers of it."""
-        if self._data.request.by_names:
+        if self._data.request.as_release_0_3:
             return None
         units, levels = (texts * any(texts) for texts in (self.units, self.levels))
-        return Meaning(units, levels, self._step.months if self._step else 0, self._data.place)
+        return Meaning(
+            units,
+            levels,
+            self._time_interval.months if self._time_interval else 0,
+            self._data.place,
+        )
 
     @property
     def left_out(self) -> dict[str, str]:
@@ -167,7 +172,7 @@ class Trajectories:
             if unnamed or reason in (sources.OUR_OUTPUT, grouping.STATIC_FILE):
                 notes.append(f"{name} is not read: {reason}.")
         if files := [p.name for p in self.paths if self._data.left_out.get(p.name) == UNASKED]:
-            notes.append(f"Files with none of the wanted fields are not read: {some(files)}.")
+            notes.append(f"Files with none of the wanted fields are not read: {short_list(files)}.")
         return tuple(notes)
 
     @property
@@ -176,9 +181,12 @@ class Trajectories:
         return self._problems_for(self._data.request.spec)
 
     def _problems_for(self, spec: Spec | None) -> tuple[str, ...]:
-        return (*self._data.problems, *matching.model_problems(self._data.placed, self._step, spec))
+        return (
+            *self._data.problems,
+            *matching.model_problems(self._data.placed, self._time_interval, spec),
+        )
 
-    def first_gaps(self) -> list[str]:
+    def first_frame_problems(self) -> list[str]:
         """What is wrong with the first frame, so that the user hears of land with all the rest."""
         try:
             self[0, 0]
@@ -193,9 +201,9 @@ class Trajectories:
         same = again._data.shape == self._data.shape
         return dataclasses.replace(again, _rows=self._rows, _frames=self._frames) if same else again
 
-    def by_names(self) -> Self:
+    def as_release_0_3(self) -> Self:
         """As release 0.3 read it, to go on with a run that it began."""
-        return self._reopened(by_names=True)
+        return self._reopened(as_release_0_3=True)
 
     def matched_to(self, spec: Spec) -> Self:
         """Data that was read with no `spec`, or with another, as this engine must get it."""
@@ -208,13 +216,17 @@ class Trajectories:
             if len(ours) > 1 and theirs and ours != theirs and not chosen:
                 raise InputError(
                     f"the data has the fields {', '.join(self.channels or ())}, and this engine "
-                    f"takes {', '.join(spec.channels)}; pass engine.spec to read, to match them"
+                    f"takes {', '.join(spec.channels)}; use runtime.read(path, engine.spec) to "
+                    "match them by name"
                 )
             first = self._data.first
             if first.main.dims or first.grid.place or any(self.units):
                 data = self._reopened(spec=spec)
             if data.shape != self.shape:
-                raise InputError("this engine reads the data otherwise; pass engine.spec to read")
+                raise InputError(
+                    "this engine needs the data's axes or fields read differently; use "
+                    "runtime.read(path, engine.spec)"
+                )
         if (problems := data._problems_for(spec)) and not request.ignore_coordinates:
             raise InputError(
                 f"{'; '.join(problems)}. Resample the data, or read it with ignore_coordinates=True"
@@ -234,11 +246,11 @@ class Trajectories:
                 for array, order in arrays.items()
             ],
             **{name: getattr(self, name) for name in DESCRIBED.split()},
-            "months": self._step.months if self._step else 0,
+            "months": self._time_interval.months if self._time_interval else 0,
             "calendar": data.time.attrs.get("calendar") if data.time else None,
             "place": first.grid.place,
             "notes": data.notes(),
-            "problems": [*self.problems, *self.first_gaps()],
+            "problems": [*self.problems, *self.first_frame_problems()],
         }
 
     def close(self) -> None:

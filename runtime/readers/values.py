@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from runtime.errors import InputError
-from runtime.readers.formats.store import listed
+from runtime.readers.formats.store import as_list
 from runtime.readers.meaning.units import SAME
 
 Attrs = Mapping[str, Any]
@@ -30,7 +30,7 @@ def unwritten(dtype: np.dtype, attrs: Attrs) -> dict[str, float]:
 
 def _numbers(attrs: Attrs, key: str, dtype: np.dtype, exact: bool = True) -> np.ndarray:
     """An attribute in the data's type. As in netCDF4, it is void if that would change it."""
-    given = np.array([v for v in listed(attrs.get(key, [])) if isinstance(v, int | float)])
+    given = np.array([v for v in as_list(attrs.get(key, [])) if isinstance(v, int | float)])
     with np.errstate(over="ignore", invalid="ignore"):
         cast = given.astype(dtype)
     return cast if not exact or (cast == given).all() else cast[:0]
@@ -96,7 +96,7 @@ def describe_gaps(stored: np.ndarray, bad: np.ndarray, attrs: Attrs) -> str:
     value, place = np.asarray(stored[cell]), ", ".join(map("{}={}".format, "xyz", cell))
     where = f"in {bad.sum()} of its {bad.size} cells, first at {place}"
     need = "The model needs a value in every cell"
-    remedy = f"{need}: crop to a full region, or fill the gaps"
+    remedy = f"{need}: crop to a region without gaps, or fill the gaps"
     if is_fill(value, attrs) or (np.isnan(value) and attrs.keys() & FILLS[:2]):
         return f"holds the fill value {value:g} {where}, as for land or missing data. {remedy}"
     if is_invalid(value, attrs):
@@ -105,7 +105,7 @@ def describe_gaps(stored: np.ndarray, bad: np.ndarray, attrs: Attrs) -> str:
             remedy += ". If the range is wrong, remove that attribute"
         return f"is missing {where}: it holds {value:g}, which its {limits} rules out. {remedy}"
     if np.isfinite(value):
-        return f"is not finite in float32: {value:g} overflows it, {where}. Rescale the field"
+        return f"is not finite in float32: it overflows {where} ({value:g}). Rescale the field"
     return f"is not finite: it holds {value} {where}. {need}"
 
 

@@ -114,7 +114,7 @@ class Run:
 
         earlier = resume and not self.ranks.on_leader(unfinished.has_hindcasts)
         if earlier:
-            self._take(self.data.by_names())
+            self._take(self.data.as_release_0_3())
 
         def prepare(contexts: int) -> str:
             identity = self._identity(contexts, self.labels, 1 if earlier else FORMAT)

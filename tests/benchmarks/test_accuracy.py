@@ -9,9 +9,9 @@ import pytest
 from scipy import stats
 
 from benchmarks.accuracy import compare, derivative, markdown, rivals, shifts
-from benchmarks.accuracy.methods import Method, Model
+from benchmarks.accuracy.methods import EngineModel, Method
+from benchmarks.accuracy.results_file import ResultsFile
 from benchmarks.accuracy.runner import Data, Runner
-from benchmarks.accuracy.store import Store
 from benchmarks.accuracy.study import Entry, Study, verdict
 from benchmarks.fno import Fno, Shape
 from export import onnx_engine
@@ -34,21 +34,23 @@ def data_of(array, given=2):
 @pytest.fixture
 def model(tmp_path):
     calibration = Calibration(1, tau=0.4, short_windows=True)
-    return Model(still.engine(tmp_path, still.uneven, calibrations=(calibration,), causal=True), 0)
+    return EngineModel(
+        still.engine(tmp_path, still.uneven, calibrations=(calibration,), causal=True), 0
+    )
 
 
 def test_scores_are_computed_once_for_each_trajectory_setting_and_content(model, tmp_path):
     path, array, computed = tmp_path / "results", still.data(6), []
 
     def run(array, only=None, given=2, **changes):
-        method = Model(model.engine, changes.pop("seed", 0)).rollouts(**changes)
+        method = EngineModel(model.engine, changes.pop("seed", 0)).rollouts(**changes)
 
         def score(task, rows):
             computed.extend(rows)
             return method.score(task, rows)
 
         computed.clear()
-        runner = Runner(Store(path), only, 0, MACHINE)
+        runner = Runner(ResultsFile(path), only, 0, MACHINE)
         return runner.scores(dataclasses.replace(method, score=score), data_of(array, given), "")
 
     assert run(array[:4], only="timing") is None
@@ -72,7 +74,7 @@ def test_scores_are_computed_once_for_each_trajectory_setting_and_content(model,
 def test_a_file_that_holds_something_else_is_left_alone(tmp_path):
     (path := tmp_path / "notes").write_text("mine")
     with pytest.raises(InputError, match="not a results file"):
-        Store(path)
+        ResultsFile(path)
     assert path.read_text() == "mine"
 
 
@@ -100,7 +102,7 @@ def test_a_rival_is_tuned_on_the_validation_data_alone(model, tmp_path):
         return Entry(name, Method({"name": name}, score))
 
     study = Study(
-        Runner(Store(tmp_path / "results"), None, 0, MACHINE), model, test, validation, ()
+        Runner(ResultsFile(tmp_path / "results"), None, 0, MACHINE), model, test, validation, ()
     )
     entries = [entry("a", [2.0, 2.0]), entry("b", [1.0, 2.0]), entry("c", [0.0, math.nan])]
     assert study.tuned(entries) == [entries[1]]
@@ -108,12 +110,12 @@ def test_a_rival_is_tuned_on_the_validation_data_alone(model, tmp_path):
 
 def test_the_adaptive_step_is_still_measured_where_a_fixed_step_beat_it(model, tmp_path):
     def study(model):
-        runner = Runner(Store(tmp_path / "results"), "scores", 0, MACHINE)
+        runner = Runner(ResultsFile(tmp_path / "results"), "scores", 0, MACHINE)
         return Study(runner, model, data_of(still.data(3)), None, ())
 
     calibration = dataclasses.replace(model.spec.calibrations[0], step=3)
     engine = still.engine(tmp_path, still.uneven, calibrations=(calibration,), causal=True)
-    by_tau, by_step = study(model), study(Model(engine, 0))
+    by_tau, by_step = study(model), study(EngineModel(engine, 0))
     adaptive, ours = by_step.table("1")["rows"][-2:]
     assert ours["mean_step"] == 3 != adaptive["mean_step"]
     assert adaptive["rel_l2"] == by_tau.table("1")["rows"][-1]["rel_l2"]
@@ -213,9 +215,9 @@ def test_the_same_settings_benchmark_sends_a_one_step_engine_here(small, tmp_pat
 
 def test_the_table_of_shifts_counts_trusted_frames_that_are_wrong(tmp_path):
     def table(engine):
-        runner = Runner(Store(tmp_path / "results"), None, 0, MACHINE)
+        runner = Runner(ResultsFile(tmp_path / "results"), None, 0, MACHINE)
         data = data_of(drifting.data(4, seed=1), drifting.GIVEN)
-        rows = Study(runner, Model(engine, 0), data, None, []).table("shifts")["rows"]
+        rows = Study(runner, EngineModel(engine, 0), data, None, []).table("shifts")["rows"]
         return {row["name"]: row for row in rows}
 
     engine = drifting.calibrated(tmp_path)

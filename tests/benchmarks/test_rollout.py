@@ -97,7 +97,7 @@ def test_mistakes_are_refused(arguments, message):
 def test_a_model_must_be_the_engines(small_onnx, tmp_path):
     random_checkpoint(**SMALL | {"future": 2}).save(tmp_path / "other.safetensors")
     with pytest.raises(InputError, match="was not exported from"):
-        rollout.users_subject(str(small_onnx), str(tmp_path / "other.safetensors"))
+        rollout.users_model(str(small_onnx), str(tmp_path / "other.safetensors"))
 
 
 def test_rollouts_are_sized_to_the_budget(small, tmp_path):

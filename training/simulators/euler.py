@@ -31,13 +31,15 @@ def advance(
     while duration > 0:
         sound = _sound_speed(gas)
         rate = max((np.abs(gas[2]) + sound).max() / dx, (np.abs(gas[3]) + sound).max() / dy)
-        step = duration / math.ceil(duration * float(rate) / (2 * COURANT))  # two sweeps an axis
-        gas = _sweep(gas, step / 2 / dx, None)
-        gas = _turn(_sweep(_turn(gas), step / 2 / dy, turned_outside))
-        gas = source(gas, step)
-        gas = _turn(_sweep(_turn(gas), step / 2 / dy, turned_outside))
-        gas = _sweep(gas, step / 2 / dx, None)
-        duration -= step
+        time_step = duration / math.ceil(
+            duration * float(rate) / (2 * COURANT)
+        )  # two sweeps an axis
+        gas = _sweep(gas, time_step / 2 / dx, None)
+        gas = _swap_axes(_sweep(_swap_axes(gas), time_step / 2 / dy, turned_outside))
+        gas = source(gas, time_step)
+        gas = _swap_axes(_sweep(_swap_axes(gas), time_step / 2 / dy, turned_outside))
+        gas = _sweep(gas, time_step / 2 / dx, None)
+        duration -= time_step
     return gas
 
 
@@ -59,7 +61,7 @@ def _sound_speed(gas: np.ndarray) -> np.ndarray:
     return np.sqrt(GAMMA * gas[1] / gas[0])
 
 
-def _turn(gas: np.ndarray) -> np.ndarray:
+def _swap_axes(gas: np.ndarray) -> np.ndarray:
     return gas.swapaxes(1, 2)[SWAP_VELOCITIES]
 
 

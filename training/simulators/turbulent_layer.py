@@ -39,7 +39,7 @@ def evolve(gas: np.ndarray, cooling_time: float, duration: float) -> np.ndarray:
     spacing = (WIDTH / gas.shape[1], HEIGHT / gas.shape[2])
     outside = np.array([COLD, HOT])
     return euler.advance(
-        gas, spacing, duration, outside, lambda gas, step: cool(gas, step, cooling_time)
+        gas, spacing, duration, outside, lambda gas, time_step: cool(gas, time_step, cooling_time)
     )
 
 

@@ -1,4 +1,8 @@
-"""Finds the files of a data set, and opens each by its content. Libraries load when needed."""
+"""Finds the files of a data set, and opens each by its content. Libraries load when needed.
+
+To add a format, subclass `store.Store` in a module of this folder. Then name it in `FORMATS`,
+`SUFFIXES` and `MARKS` (its first bytes), and open it in `open_store`.
+"""
 
 import resource
 import threading
@@ -6,7 +10,7 @@ from pathlib import Path
 
 from runtime.errors import InputError
 from runtime.readers.formats.numpy_files import NumpyStore
-from runtime.readers.formats.store import Store, blame, natural
+from runtime.readers.formats.store import Store, errors_naming, natural_key
 
 FORMATS = ".npy, .npz, HDF5, NetCDF, .mat or Zarr"
 SUFFIXES = (".npy", ".npz", ".h5", ".hdf5", ".hdf", ".he5", ".nc", ".nc4", ".cdf", ".mat")
@@ -42,7 +46,7 @@ def list_files(path: Path) -> tuple[list[Path], list[Path]]:
     if not path.is_dir() or is_zarr(path):
         return [path], []
     inside = [entry for entry in path.iterdir() if not entry.name.startswith(".")]
-    inside.sort(key=lambda entry: natural(entry.name))
+    inside.sort(key=lambda entry: natural_key(entry.name))
     found = [e for e in inside if (is_zarr(e) if e.is_dir() else e.suffix.lower() in SUFFIXES)]
     if not found:
         folders = [entry for entry in inside if entry.is_dir()]
@@ -55,7 +59,11 @@ def list_files(path: Path) -> tuple[list[Path], list[Path]]:
 
 def why_unread(entry: Path) -> str:
     """Of a folder's entry that `list_files` leaves out."""
-    return "subfolders are not read" if entry.is_dir() else f"it is not named as a {FORMATS} file"
+    return (
+        "subfolders are not read"
+        if entry.is_dir()
+        else f"its suffix is not that of a {FORMATS} file"
+    )
 
 
 class OpenFiles:
@@ -100,7 +108,7 @@ def identify(path: Path) -> str:
 
 def open_store(path: Path) -> Store:
     kind = identify(path)
-    with blame(path):
+    with errors_naming(path):
         if kind in ("npy", "npz"):
             return NumpyStore(path, zipped=kind == "npz")
         if kind in ("hdf5", "mat73"):

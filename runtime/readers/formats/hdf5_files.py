@@ -11,7 +11,14 @@ import numpy as np
 
 from runtime.errors import InputError
 from runtime.readers import values
-from runtime.readers.formats.store import EMPTY_UNITS, Index, Store, Variable, natural, plain
+from runtime.readers.formats.store import (
+    EMPTY_UNITS,
+    Index,
+    Store,
+    Variable,
+    natural_key,
+    plain_value,
+)
 
 # Each open dataset has its own chunk cache, so these two bound the memory of an open file.
 OPEN_DATASETS, CHUNK_CACHE_BYTES = 16, 2**20
@@ -36,7 +43,7 @@ class Hdf5Store(Store):
             node = self._file[group or "/"]
             names = [name for name in node if not name.startswith("#")]  # MATLAB's own
             ordered = node.id.get_create_plist().get_link_creation_order()
-            self._members[group] = names if ordered else sorted(names, key=natural)
+            self._members[group] = names if ordered else sorted(names, key=natural_key)
         return self._members[group]
 
     def is_group(self, name: str) -> bool:
@@ -58,7 +65,7 @@ class Hdf5Store(Store):
             if isinstance(node, h5py.Group):
                 yield from self._walk(name, (*above, parent))
             elif isinstance(node, h5py.Dataset) and node.shape is not None:
-                label = plain(node.attrs.get("NAME", ""))
+                label = plain_value(node.attrs.get("NAME", ""))
                 if not str(label).startswith(BARE_DIMENSION):
                     yield name
 
@@ -67,7 +74,7 @@ class Hdf5Store(Store):
         for key in (key for key in stored if not key.startswith(BOOKKEEPING)):
             with contextlib.suppress(OSError, TypeError):  # of a type that NumPy lacks
                 if not isinstance(value := stored[key], h5py.Empty):
-                    found[key] = plain(value)
+                    found[key] = plain_value(value)
                 elif key == "units":
                     found[EMPTY_UNITS] = str(value)
         return found
@@ -98,7 +105,9 @@ class Hdf5Store(Store):
         for other in dict.fromkeys([home, *others]):
             if other != self.path and other not in self.linked:
                 if not other.exists():
-                    raise InputError(f"{name} draws on {other}, which is missing")
+                    raise InputError(
+                        f"the values of {name} are stored in {other}, which is missing"
+                    )
                 self.linked += (other,)
 
     def read(self, name: str, index: Index = ()) -> np.ndarray:

@@ -85,7 +85,7 @@ class Store:
 
 
 @contextmanager
-def blame(path: Path) -> Iterator[None]:
+def errors_naming(path: Path) -> Iterator[None]:
     """Each library has its own errors for a file that it cannot read, and none names it."""
     try:
         yield
@@ -95,32 +95,36 @@ def blame(path: Path) -> Iterator[None]:
         remedy = install_command("zarr") if error.name == "zarr" else f"pip install {error.name}"
         raise InputError(f"reading {path} needs {error.name}: {remedy}") from error
     except BlockingIOError as error:
-        raise InputError(f"{path} is open for writing; close it there, or wait") from error
+        raise InputError(
+            f"{path} is open for writing in another program; close it there, or wait"
+        ) from error
     except Exception as error:
         cause = " ".join(str(error).split())[:200] or type(error).__name__
-        raise InputError(f"cannot read {path}: {cause}. Was it cut short?") from error
+        raise InputError(
+            f"cannot read {path}: {cause}. The file may be damaged or incomplete"
+        ) from error
 
 
-def plain(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
     """An attribute as text, a number, or a list of them."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.item() if value.size == 1 else value.ravel().tolist()
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [plain_value(item) for item in value]
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def listed(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
 def texts(stored: np.ndarray) -> list[str]:
     if stored.dtype == "S1" and stored.ndim == 2:  # NetCDF-3 has only arrays of characters
-        return [plain(b"".join(row)).strip() for row in stored.tolist()]
-    return [str(plain(text)) for text in stored.ravel().tolist()]
+        return [plain_value(b"".join(row)).strip() for row in stored.tolist()]
+    return [str(plain_value(text)) for text in stored.ravel().tolist()]
 
 
-def natural(name: str) -> tuple[list[str | Decimal], str]:
+def natural_key(name: str) -> tuple[list[str | Decimal], str]:
     """A sort key that puts run_2 before Run_10, and t_5e-05 before t_0.25 before t_0.5."""
     pieces = re.split(r"(\d+(?:\.\d+)?(?:e[-+]\d\d(?!\d))?)", name.casefold())
     return [Decimal(piece) if odd % 2 else piece for odd, piece in enumerate(pieces)], name

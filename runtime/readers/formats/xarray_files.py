@@ -12,7 +12,7 @@ import pandas as pd
 import xarray as xr
 
 from runtime.readers import values
-from runtime.readers.formats.store import Index, Store, Variable, listed, natural, plain
+from runtime.readers.formats.store import Index, Store, Variable, as_list, natural_key, plain_value
 
 UNDECODED: dict[str, Any] = {"decode_cf": False, "cache": False, "create_default_indexes": False}
 # SciPy maps a file, and each page that is read counts as our memory until the file is closed.
@@ -29,16 +29,18 @@ class XarrayStore(Store):
         self._file = file
         self._packed: dict[str, np.dtype] = {}  # the stored types of those that are unpacked
         for path, dataset in groups.items():
-            self._attrs[path.strip("/")] = {key: plain(v) for key, v in dataset.attrs.items()}
+            self._attrs[path.strip("/")] = {key: plain_value(v) for key, v in dataset.attrs.items()}
             names = list(dataset.variables)
-            for name in sorted(names, key=lambda n: natural(str(n))) if format == "Zarr" else names:
+            for name in (
+                sorted(names, key=lambda n: natural_key(str(n))) if format == "Zarr" else names
+            ):
                 self._add(f"{path}/{name}".strip("/"), dataset.variables[name], dataset)
 
     def _add(self, name: str, array: xr.Variable, dataset: xr.Dataset) -> None:
         encoding = array.encoding
         array = _as_saved(array)
         moved = {k: encoding[k] for k in (*values.PACKING, *LINKS) if encoding.get(k) is not None}
-        attrs = {str(key): plain(value) for key, value in (moved | array.attrs).items()}
+        attrs = {str(key): plain_value(value) for key, value in (moved | array.attrs).items()}
         # xarray shares every coordinate among all variables, and remembers whose each was.
         claims = (v.encoding.get("coordinates") or "" for v in dataset.variables.values())
         others = set(" ".join(claims).split()) if "dtype" in encoding else set()
@@ -111,9 +113,9 @@ def _pack(found: np.ndarray, dtype: np.dtype, attrs: Mapping[str, Any]) -> np.nd
         stored = (exact if dtype.kind == "f" else np.rint(exact).astype(np.int64)).astype(dtype)
         kept = np.abs(values.unsigned(stored, attrs) - exact) <= rounding
         limits = [
-            v for key in (values.UNWRITTEN, *values.RANGES) for v in listed(attrs.get(key, []))
+            v for key in (values.UNWRITTEN, *values.RANGES) for v in as_list(attrs.get(key, []))
         ]
-        fills = [v for key in values.FILLS[:2] for v in listed(attrs.get(key, []))]
+        fills = [v for key in values.FILLS[:2] for v in as_list(attrs.get(key, []))]
         exactly = [(v, np.abs(exact - v) <= rounding) for v in limits if _holds(dtype, v)]
         for value, cells in exactly + [(v, np.isnan(exact)) for v in fills[:1] if _holds(dtype, v)]:
             stored, kept = np.where(cells, dtype.type(value), stored), kept | cells
@@ -154,7 +156,7 @@ def open_zarr(path: Path) -> Store:
 
     root: Any = zarr.open(path, mode="r")
     inside = root.members(max_depth=None) if isinstance(root, zarr.Group) else ()
-    nodes = {"": root, **dict(sorted(inside, key=lambda member: natural(member[0])))}
+    nodes = {"": root, **dict(sorted(inside, key=lambda member: natural_key(member[0])))}
     arrays = {name: node for name, node in nodes.items() if isinstance(node, zarr.Array)}
     dims: dict[str, Any] = {
         name: node.attrs.get("_ARRAY_DIMENSIONS") or getattr(node.metadata, "dimension_names", ())

@@ -15,7 +15,7 @@ from runtime.readers.layout.part import Part, Request
 from runtime.readers.layout.roles import TIME
 from runtime.readers.meaning import calendars, coordinates, matching
 from runtime.readers.meaning.calendars import Months
-from runtime.readers.meaning.coordinates import Step
+from runtime.readers.meaning.coordinates import Interval
 
 PIECE_VALUES = 2**22  # read at once, which bounds the memory beside the result
 
@@ -28,7 +28,7 @@ class DataSet:
     ) -> None:
         self.opener, self.request, self.left_out = opener, request, dict(left_out)
         groups = grouping.group(parts, request, self.left_out)
-        self.series = [Series(held, opener, request.by_names) for held in groups]
+        self.series = [Series(held, opener, request.as_release_0_3) for held in groups]
         self.parts = [part for series in self.series for part in series.parts]
         self.first = self.parts[0]
         self.time = next((series.time for series in self.series if series.time), None)
@@ -37,9 +37,9 @@ class DataSet:
         self.shape = (*self.series[0].lengths, len(self.channels), *self.first.grid.shape)
         for series in self.series[1:]:
             self._check_beside(series)
-        self.matched = matching.Channels(self.parts, len(self.channels), request.meaning)
+        self.matched = matching.MatchedChannels(self.parts, len(self.channels), request.meaning)
         self.months: Months | None = None
-        self.step: Step | None = None
+        self.time_interval: Interval | None = None
         # The first part that says the most of where it lies speaks for all.
         self.placed = max(self.parts, key=lambda p: (p.grid.on_earth, len(p.grid.place)))
         self.spacing = matching.spacing(grid := self.placed.grid)[0]
@@ -48,28 +48,28 @@ class DataSet:
 
     def _measure_time(self) -> list[str]:
         if not (time := self.time):
-            return [] if self.request.by_names else self._compare_steps()
+            return [] if self.request.as_release_0_3 else self._compare_steps()
         stated = [(part.time.attrs, part.title) for part in self.parts if part.time]
-        kinds = {calendars.kind_of(a): title for a, title in stated if calendars.is_dated(a)}
-        if len(kinds) > 1 and not self.request.by_names:
+        kinds = {calendars.calendar_kind(a): title for a, title in stated if calendars.is_dated(a)}
+        if len(kinds) > 1 and not self.request.as_release_0_3:
             return [" and ".join(f"{title} has the {k} calendar" for k, title in kinds.items())]
-        if not self.request.by_names:
+        if not self.request.as_release_0_3:
             self.months = Months.of(time.values, time.attrs, self.request.meaning.months)
         name = self.first.dimensions.get(TIME, TIME)
-        learnt = matching.learnt_step(self.request.spec)
-        step = coordinates.step_of(time, name, self.months)
-        if isinstance(step, Step) and step.size < 0:
+        learnt = matching.model_time_step(self.request.spec)
+        step = coordinates.interval_of(time, name, self.months)
+        if isinstance(step, Interval) and step.size < 0:
             step = f"{name} runs backwards"
         if isinstance(step, str):
             return [step + f", and the model's time step is {learnt}" * bool(learnt)]
-        self.step = step
+        self.time_interval = step
         return []
 
     def _compare_steps(self) -> list[str]:
         """Where some parts have no times, the others must still agree."""
-        usual, whose = matching.learnt_step(self.request.spec), "the model's"
+        usual, whose = matching.model_time_step(self.request.spec), "the model's"
         for part, time in ((part, part.time) for part in self.parts if part.time):
-            step = coordinates.step_of(time, TIME, Months.of(time.values, time.attrs))
+            step = coordinates.interval_of(time, TIME, Months.of(time.values, time.attrs))
             if isinstance(step, str):
                 return [f"{step} in {part.title}"]
             if step and usual and step.differs(usual):
@@ -82,7 +82,11 @@ class DataSet:
         """What they do not all share is forgotten."""
         grid, steps = self.placed.grid, self.spacing
         for part in (part for part in self.parts if part.grid is not grid):
-            where = () if self.request.by_names or (grid.moves and part.grid.moves) else grid.place
+            where = (
+                ()
+                if self.request.as_release_0_3 or (grid.moves and part.grid.moves)
+                else grid.place
+            )
             within = f" in {part.title}"
             if found := matching.grid_problems(part, steps, where, "the first file's", within):
                 self.place, own = (), matching.spacing(part.grid)[0]
@@ -101,7 +105,7 @@ class DataSet:
             same = bool((np.abs(time.values - self.time.values) <= slack).all())
         if not same:
             raise InputError(
-                f"{series}, and {self.series[0]}; the fields of a folder must have the same times"
+                f"{series}, but {self.series[0]}; the fields of a folder must have the same times"
             )
 
     def read(self, rows: range, frames: range) -> np.ndarray:
@@ -124,29 +128,35 @@ class DataSet:
             notes.append("The files hold different fields, and are read as one data set.")
         for role in first.grid.flipped:
             name = first.dimensions.get(role, role)
-            notes.append(f"{name} descends in the file. It is read, and written out, ascending.")
+            notes.append(f"{name} descends in the file. It is reversed, so it ascends in outputs.")
         if any(part.grid.shift for part in self.parts):
             notes.append(f"Longitudes are rolled to begin at {request.origin:g}, in outputs too.")
         if first.grid.moves:
             notes.append("The grid moves. Outputs have its coordinates at the last given frame.")
-        if self.step and self.time and self.time.jitter and self.step.slack > 1e-4 * self.step.size:
+        if (
+            self.time_interval
+            and self.time
+            and self.time.jitter
+            and self.time_interval.slack > 1e-4 * self.time_interval.size
+        ):
             notes.append(
-                f"Frames were written at the solver's nearest step, {self.step} apart on average."
+                "The solver wrote frames at slightly uneven times. They are taken to be "
+                f"{self.time_interval} apart, which is their average."
             )
         names, spec = fields.names_of(self.channels) or (), request.spec
         if spec and len(names) > 1 and not (request.fields or fields.engine_names(spec)):
             notes.append(
                 f"This engine's channels have no names, so the fields are taken in the order "
-                f"{','.join(names)}. --fields sets another."
+                f"{','.join(names)}. Pass --fields to change the order."
             )
         if len(learnt := fields.engine_names(spec)) == len(names) == 1 and not request.fields:
             known = names[0], fields.at_level(names[0], self.channels[0].level)
             if learnt[0].casefold() not in map(str.casefold, known):
-                notes.append(f"The field {names[0]} is taken for this engine's {learnt[0]}.")
+                notes.append(f"The field {names[0]} is used as this engine's {learnt[0]}.")
         notes += first.notes
         if first.predicted and request.spec:
             notes.append(
-                "The input is itself a forecast. Its frames are taken as real, so trust leaves out "
-                "the error that they already have."
+                "The input is itself a forecast. Its frames are treated as exact, so `trusted` "
+                "does not count the error that they already have."
             )
         return notes

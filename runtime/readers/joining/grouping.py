@@ -23,7 +23,7 @@ def group(parts: list[Part], request: Request, left_out: dict[str, str]) -> list
     if len(by_fields) > 1 and apart and all(by_fields):
         groups = _side_by_side(list(by_fields.values()), request, left_out)
     else:
-        chosen = [replace(p, channels=_pick([_on_grid(p, request)], request)) for p in parts]
+        chosen = [replace(p, channels=_pick([_checked_grid(p, request)], request)) for p in parts]
         groups = [[_in_order_of(part, chosen[0]) for part in chosen]]
     for part in {part.path: part for held in groups for part in reversed(held)}.values():
         read = {channel.field for channel in part.channels}
@@ -42,7 +42,7 @@ def _side_by_side(
         if not (own := tuple(channel for channel in channels if channel.field in first.fields)):
             left_out |= {part.path.name: UNASKED for part in (first, *others)}
             continue
-        found.append([replace(_on_grid(first, request), channels=own)])
+        found.append([replace(_checked_grid(first, request), channels=own)])
         for part in others:
             same = _pick([part], Request(None, (), tuple(channel.label for channel in own)))
             same = tuple(c._replace(slot=own[min(c.slot, len(own) - 1)].slot) for c in same)
@@ -59,7 +59,7 @@ def _pick(parts: list[Part], request: Request) -> tuple[Channel, ...]:
     return tuple(channel._replace(slot=slot) for slot, channel in enumerate(chosen))
 
 
-def _on_grid(part: Part, request: Request) -> Part:
+def _checked_grid(part: Part, request: Request) -> Part:
     if request.spec and part.grid.shape != request.spec.grid:
         error = inference.wrong_grid(part.main, [part.order] if part.order else [], request.spec)
         raise InputError(f"{part.path}: {error}")

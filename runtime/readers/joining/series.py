@@ -10,12 +10,12 @@ import numpy as np
 from runtime.errors import InputError
 from runtime.readers import values
 from runtime.readers.formats import OpenFiles
-from runtime.readers.formats.store import blame
+from runtime.readers.formats.store import errors_naming
 from runtime.readers.layout.fields import Channel, Field, names_of
 from runtime.readers.layout.part import Part
 from runtime.readers.layout.roles import CHANNEL, ROLES, TIME, TRAJECTORY
 from runtime.readers.meaning import coordinates
-from runtime.readers.meaning.coordinates import Coordinate, Step
+from runtime.readers.meaning.coordinates import Coordinate, Interval
 from runtime.readers.meaning.units import SAME
 
 Conversions = dict[tuple[Field, int], tuple[float, float]]  # by field and component
@@ -24,10 +24,10 @@ Conversions = dict[tuple[Field, int], tuple[float, float]]  # by field and compo
 class Series:
     """Parts follow each other as trajectories, or in time if they are frames or carry on."""
 
-    def __init__(self, parts: list[Part], opener: OpenFiles, by_names: bool) -> None:
+    def __init__(self, parts: list[Part], opener: OpenFiles, as_release_0_3: bool) -> None:
         times, self.axis = _times(parts), 0
         orders = [list(range(len(parts)))]
-        if times and not by_names:  # the files' own times beat the order of their names
+        if times and not as_release_0_3:  # the files' own times beat the order of their names
             orders.insert(0, sorted(orders[0], key=lambda index: times[index].values[0, 0]))
         for order in orders if len(parts) > 1 else ():
             arranged = [parts[i] for i in order], times and [times[i] for i in order]
@@ -59,7 +59,7 @@ class Series:
 
     def fill(self, block: np.ndarray, rows: range, frames: range, convert: Conversions) -> None:
         """Read its channels into their slots. Both ranges rise."""
-        for part, places, own in self.crossed(rows, frames):
+        for part, places, own in self.parts_spanned(rows, frames):
             target = block[:, places] if self.axis else block[places]
             whole = (rows, frames[places]) if self.axis else (rows[places], frames)
             # Each run of neighbouring slots that one field fills is read at once.
@@ -80,7 +80,9 @@ class Series:
                     )
                 target[:, :, channels[0].slot : channels[-1].slot + 1] = decoded
 
-    def crossed(self, rows: range, frames: range) -> Iterator[tuple[Part, slice, list[range]]]:
+    def parts_spanned(
+        self, rows: range, frames: range
+    ) -> Iterator[tuple[Part, slice, list[range]]]:
         """The parts that the ranges pass through, which items lie in each, and where."""
         done, own = 0, [rows, frames]
         span = own[self.axis]
@@ -107,14 +109,14 @@ class Series:
             if role == TRAJECTORY and field.strides:
                 span = range(length)[rows[0] // field.strides[axis] % length :][:1]
             index.append(slice(span.start, span[-1] + 1, span.step))
-        with blame(part.path):
+        with errors_naming(part.path):
             stored = self.opener(part.path).read(field.variable.name, tuple(index))
         if stored.dtype.kind not in "fiu":  # MATLAB lists complex arrays as plain ones
-            raise InputError(f"{part.title} holds {stored.dtype} values, and frames must be real")
+            raise InputError(f"{part.title} holds {stored.dtype} values, but frames must be real")
         axes = [[a for a, found in enumerate(field.order) if found == r] for r in (*ROLES, "")]
         shape = [math.prod(stored.shape[a] for a in group) for group in axes[:-1]]
         stored = stored.transpose([a for group in axes for a in group]).reshape(shape)
-        return part.grid.turn(stored if picks == list(range(shape[2])) else stored[:, :, picks])
+        return part.grid.orient(stored if picks == list(range(shape[2])) else stored[:, :, picks])
 
 
 def title_of(part: Part, channel: Channel) -> str:
@@ -122,7 +124,7 @@ def title_of(part: Part, channel: Channel) -> str:
 
 
 def time_in_units_of(part: Part, time: Coordinate, first: Part, other: Coordinate) -> Coordinate:
-    with blame(part.path):
+    with errors_naming(part.path):
         found = coordinates.in_units_of(time, other)
     if found is None:
         raise InputError(
@@ -145,7 +147,7 @@ def _follow_in_time(parts: list[Part], times: Sequence[Coordinate]) -> bool:
     if not times or runs or parts[0].from_start:
         return False
     stamps = np.concatenate([time.values[0] for time in times])
-    if isinstance(coordinates.step_of(times[0].holding(stamps), TIME), Step):
+    if isinstance(coordinates.interval_of(times[0].with_values(stamps), TIME), Interval):
         return True
     # Uneven steps inside the parts, as of months, are no reason to cut a series in pieces.
     steps, joints = np.diff(stamps), np.cumsum([part.lengths[1] for part in parts[:-1]]) - 1
@@ -168,6 +170,6 @@ def check_alike(part: Part, first: Part, axis: int | None) -> None:
     for (what, ours), (_, theirs) in zip(facts(part), facts(first), strict=True):
         if ours != theirs:
             raise InputError(
-                f"{part.title} has {what} {ours}, and {first.title} has {what} {theirs}; "
+                f"{part.title} has {what} {ours}, but {first.title} has {what} {theirs}; "
                 "the files of a folder must be alike"
             )

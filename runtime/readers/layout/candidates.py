@@ -25,8 +25,10 @@ BOUNDS = "it holds the bounds of {}"
 COORDINATE = "it is a coordinate that is not needed"
 HELPERS = {"bounds": BOUNDS, "climatology": BOUNDS, "coordinates": COORDINATE}
 UNITS_KEYS = ("units", "Units", "UNITS", "unit", "Unit")
-STATIC = "it has no time axis, and is read only if it is named"
-NOT_FRAMES = "only frames is read, unless --fields names another"
+STATIC = "it has no time axis; name it in --fields to read it"
+NOT_FRAMES = (
+    "the file has an array called frames, which is read alone unless --fields names another"
+)
 
 
 def is_output(store: Store) -> bool:
@@ -40,7 +42,7 @@ class Candidates:
         self.layout, self.request, self.predicted = layout, request, is_output(store)
         self.left_out = dict(layout.skipped)
         words = request.fields or fields.engine_names(request.spec)
-        self.asked = [hit for word in words for hit in fields.mentioned(layout.variables, word)]
+        self.asked = [hit for word in words for hit in fields.arrays_named(layout.variables, word)]
         gridded = self._gridded()
         self.name, self.convention = layout.name, Order()
         if not self.name:
@@ -48,18 +50,18 @@ class Candidates:
         if self.name == "PDEBench":
             places = {name: index for index, name in enumerate(conventions.PDEBENCH_FLOW)}
             gridded.sort(key=lambda variable: places.get(variable.base.casefold(), len(places)))
-        self.pool = fields.narrow(gridded, words)
+        self.pool = fields.select_named(gridded, words)
         self.left_out |= {v.name: fields.UNASKED for v in gridded if v not in self.pool}
         # Of several grids, as where winds are staggered, that with the most values.
         weights = Counter[tuple[str, ...]]()
-        for variable in () if request.by_names else self.pool:
+        for variable in () if request.as_release_0_3 else self.pool:
             weights[variable.dims[-2:]] += variable.size * bool(variable.dims)
         self.main = main = layout.frames or max(
             self.pool, key=lambda v: (max(weights[v.dims[-2:]], v.size), v.size, len(v.shape))
         )
         if not main.size:
             raise InputError(f"{main.name or 'the array'} is empty, with shape {main.shape}")
-        self.axes = Dimensions(store, layout, main, request.by_names)
+        self.axes = Dimensions(store, layout, main, request.as_release_0_3)
 
     def _gridded(self) -> list[Variable]:
         variables, left_out = self.layout.variables, self.left_out
@@ -72,7 +74,7 @@ class Candidates:
         scales = {name for v in variables for name in itertools.chain(*v.scales)}
         scales |= {v.name for v in variables if v.dims == (v.base,)}
         for v in variables:
-            unasked = v.dims and v not in self.asked and not self.request.by_names
+            unasked = v.dims and v not in self.asked and not self.request.as_release_0_3
             if v.base in helpers or v.name in scales or (unasked and on_earth(v.base, v.attrs)):
                 left_out[v.name] = helpers.get(v.base, COORDINATE)
         arrays = [v for v in variables if len(v.shape) > 1 and v.name not in left_out]
@@ -91,7 +93,7 @@ class Candidates:
         if complex_field or not (numeric or largest.dtype.kind in "fiu"):
             raise InputError(
                 f"{largest.name or 'it'} holds {largest.dtype} values, "
-                "and frames must be real numbers"
+                "but frames must be real numbers"
             )
         return numeric or [largest]
 
@@ -104,7 +106,7 @@ class Candidates:
                 ours, theirs = (", ".join(map(str, a.dims or a.shape)) for a in (v, main))
                 what = "another grid" if len(v.shape) > 2 else "other axes"
                 self.left_out[v.name] = (
-                    f"it lies on {what}, ({ours}), and {main.name} on ({theirs})"
+                    f"it lies on {what}, ({ours}), while {main.name} lies on ({theirs})"
                 )
             elif TIME in own or TIME not in order or v in self.asked or self.layout.frames:
                 found.append(self._field(v, own, order))
@@ -136,7 +138,7 @@ class Candidates:
         axes, count = self.axes, size(variable, own, CHANNEL)
         if count > MOST_CHANNELS:
             raise InputError(
-                f"it has {count} channels, and the limit is {MOST_CHANNELS}; check --axes"
+                f"it has {count} channels, but the limit is {MOST_CHANNELS}; check --axes"
             )
         names, levels = self._channels(variable, own)
         if self.name == "PDEBench" and variable.base.casefold() == "velocity" and count == 2:
@@ -145,7 +147,7 @@ class Candidates:
         strides = {
             d: math.prod(map(axes.lengths.__getitem__, runs[i + 1 :])) for i, d in enumerate(runs)
         }
-        keys = ("units", EMPTY_UNITS) if self.request.by_names else UNITS_KEYS
+        keys = ("units", EMPTY_UNITS) if self.request.as_release_0_3 else UNITS_KEYS
         units = next(filter(None, map(variable.text, keys)), "")
         relabelled = self.name == "py-pde" or bool(self.request.axes and any(levels))
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from runtime.errors import InputError
-from runtime.readers.formats.store import Store, Variable, listed
+from runtime.readers.formats.store import Store, Variable, as_list
 from runtime.readers.layout import fields, inference
 from runtime.readers.layout.roles import (
     CHANNEL,
@@ -17,7 +17,7 @@ from runtime.readers.layout.roles import (
     TIME,
     TRAJECTORY,
     Order,
-    spell,
+    order_from_letters,
     usual_role,
 )
 
@@ -37,14 +37,14 @@ class Layout:
     skipped: dict[str, str] = field(default_factory=dict)  # arrays that are no fields, and why
 
 
-def recognise(store: Store, variables: list[Variable], group: str, by_names: bool) -> Layout:
+def recognise(store: Store, variables: list[Variable], group: str, as_release_0_3: bool) -> Layout:
     groups = {variable.name.partition("/")[0] for variable in variables}
     if "dimensions" in groups and groups & set(WELL_GROUPS):
         return _well(store, {variable.name: variable for variable in variables})
-    if not by_names and {"tasks", "scales"} <= groups:
+    if not as_release_0_3 and {"tasks", "scales"} <= groups:
         return _dedalus(variables)
     saved = [v for v in variables if {"class", "grid"} <= v.attrs.keys()]
-    if not by_names and (saved or "field_attributes" in store.attrs(group)):
+    if not as_release_0_3 and (saved or "field_attributes" in store.attrs(group)):
         return _py_pde(store, variables, saved, store.attrs(group))
     return Layout(variables)
 
@@ -55,9 +55,9 @@ def _components(name: str, axes: list[str], rank: int) -> tuple[str, ...]:
 
 
 def _well(store: Store, variables: dict[str, Variable]) -> Layout:
-    dims = listed(store.attrs("dimensions")["spatial_dims"])
+    dims = as_list(store.attrs("dimensions")["spatial_dims"])
     if len(dims) != len(SPACE):
-        raise InputError(f"its grid has the axes {', '.join(dims)}, and must be 2-D")
+        raise InputError(f"its grid has the axes {', '.join(dims)}, but must be 2-D")
     space = SPACE[::-1] if (*map(usual_role, dims),) == SPACE[::-1] else SPACE
     sizes, found = {}, []
     for dim in (TIME, *dims):
@@ -66,7 +66,7 @@ def _well(store: Store, variables: dict[str, Variable]) -> Layout:
         found.append(replace(stored, dims=(TRAJECTORY, dim)[-len(stored.shape) :]))
     for rank, group in enumerate(WELL_GROUPS):
         members = store.members(group) if store.is_group(group) else []
-        for name in listed(store.attrs(group).get("field_names", members)) if members else ():
+        for name in as_list(store.attrs(group).get("field_names", members)) if members else ():
             stored = variables.pop(f"{group}/{name}")
             flags = {TRAJECTORY: "sample_varying", TIME: "time_varying"}
             own = [role for role, flag in flags.items() if stored.attrs.get(flag, True)]
@@ -76,7 +76,7 @@ def _well(store: Store, variables: dict[str, Variable]) -> Layout:
             fits = all(n in (1, sizes.get(dim, len(dims))) for dim, n in lengths.items())
             if len(own) != len(stored.shape) or not fits:
                 raise InputError(
-                    f"{stored.name} has shape {stored.shape}, and its attributes say "
+                    f"{stored.name} has shape {stored.shape}, but its attributes say "
                     f"({', '.join(f'{sizes.get(dim, len(dims))} of {dim}' for dim in own)})"
                 )
             found.append(replace(stored, dims=(*own,), labels=_components(name, dims, rank)))
@@ -86,7 +86,7 @@ def _well(store: Store, variables: dict[str, Variable]) -> Layout:
     names = store.members(group) if store.is_group(group) else []
     conditions = [store.attrs(f"{group}/{name}") for name in names]
     wraps = [c for c in conditions if str(c.get("bc_type")).upper() == "PERIODIC"]
-    periodic = {dim: any(dim in listed(c.get("associated_dims")) for c in wraps) for dim in dims}
+    periodic = {dim: any(dim in as_list(c.get("associated_dims")) for c in wraps) for dim in dims}
     axes = (TRAJECTORY, TIME, *dims)
     frames = Variable(found[-1].name, (*map(sizes.__getitem__, axes),), found[-1].dtype, axes)
     skipped = dict.fromkeys(variables, "it is not one of the fields that the file lists")
@@ -100,7 +100,7 @@ def _dedalus(variables: list[Variable]) -> Layout:
     for task in variables:
         if task.group == "scales" and task.base.startswith("k") and len(task.shape) > 1:
             skipped[task.name] = "it holds wavenumbers"
-        elif not all(listed(task.attrs.get("grid_space", True))):
+        elif not all(as_list(task.attrs.get("grid_space", True))):
             skipped[task.name] = "it holds spectral coefficients"
         elif task.group == "tasks" and 0 < (rank := task.dims.count("")) <= len(COMPONENTS):
             axes = list(task.dims[1 + rank :])
@@ -130,11 +130,11 @@ def _py_pde(store: Store, variables: list[Variable], saved: list[Variable], attr
         arrays = {data: json.loads(stored["fields"]) if "fields" in stored else [stored]}
     grid = json.loads(next(iter(arrays.values()))[0]["grid"])
     if len(shape := grid["shape"]) != len(SPACE):
-        raise InputError(f"its grid has shape {tuple(shape)}, and must be 2-D")
+        raise InputError(f"its grid has shape {tuple(shape)}, but must be 2-D")
     dims, axes, bounds = [*SPACE], [*SPACE], grid.get("bounds", [(0, n) for n in shape])
     if "radius" in grid:  # a cylinder
         dims, axes = ["r", "z"], ["r", "z", "phi"]
-        bounds = [[0, *listed(grid["radius"])][-2:], grid["bounds_z"]]
+        bounds = [[0, *as_list(grid["radius"])][-2:], grid["bounds_z"]]
     numbers = itertools.count()
     for array, members in arrays.items():
         labels = []
@@ -157,7 +157,7 @@ def by_shapes(format: str, group: str, gridded: list[Variable]) -> tuple[str, Or
     ranks = {variable.base.casefold(): len(variable.shape) for variable in gridded}
     groups = {variable.group.casefold() for variable in gridded}
     if format.startswith("MATLAB"):
-        return ("FNO", spell("nxyt")) if ranks.get("u") == 4 else ("", ())
+        return ("FNO", order_from_letters("nxyt")) if ranks.get("u") == 4 else ("", ())
     if format in (".npy", ".npz") and set(ranks.values()) == {5}:
         # Ours, unless there would be many channels on a grid of a few rows.
         *sides, last = gridded[0].shape[2:]
@@ -165,11 +165,11 @@ def by_shapes(format: str, group: str, gridded: list[Variable]) -> tuple[str, Or
     if format != "HDF5":
         return "", ()
     if group.isdecimal() and ranks.get("data") == 4:
-        return "PDEBench", spell("txyc")
+        return "PDEBench", order_from_letters("txyc")
     if all(ranks.get(name) == 4 for name in PDEBENCH_FLOW):
-        return "PDEBench", spell("ntxy")
+        return "PDEBench", order_from_letters("ntxy")
     if any(v.name.casefold() == "velocity" and v.shape[4:] == (2,) for v in gridded):
-        return "PDEBench", spell("ntxyc")
+        return "PDEBench", order_from_letters("ntxyc")
     if groups <= fields.SPLITS and any(ranks.get(name) == 4 for name in ("u", "vx", "vy")):
-        return "PDEArena", spell("ntxy")
+        return "PDEArena", order_from_letters("ntxy")
     return "", ()

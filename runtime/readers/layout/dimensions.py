@@ -32,7 +32,7 @@ LEVEL_NAMES = re.compile(r"lev|pres|isobar|bottom_top|soil|s_rho|s_w", re.IGNORE
 START = "forecast_reference_time"
 
 
-def fitted(found: Coordinate, role: str, length: int, count: int) -> Coordinate | None:
+def fit_to_axis(found: Coordinate, role: str, length: int, count: int) -> Coordinate | None:
     """A coordinate in a part's form, unless its shape shows it to be something else."""
     rows = np.atleast_2d(np.squeeze(found.values))
     if length == 1:
@@ -40,18 +40,23 @@ def fitted(found: Coordinate, role: str, length: int, count: int) -> Coordinate 
     if rows.ndim > 2 or len(rows) not in (1, count) or rows.shape[1] - length not in (0, 1):
         return None
     if role == TIME:
-        return found.holding(rows[:, :length])
+        return found.with_values(rows[:, :length])
     if len(rows) > 1 and not np.ptp(rows[0]):  # a mesh, along its other axis
         return None
     edges = rows.shape[1] > length
-    return found.holding((rows[0, 1:] + rows[0, :-1]) / 2 if edges else rows[0])
+    return found.with_values((rows[0, 1:] + rows[0, :-1]) / 2 if edges else rows[0])
 
 
 class Dimensions:
-    """Those of `main`. With `by_names`, only the usual names and attributes are heeded."""
+    """Those of `main`. With `as_release_0_3`, only the usual names and attributes are heeded."""
 
-    def __init__(self, store: Store, layout: Layout, main: Variable, by_names: bool) -> None:
-        self.store, self.layout, self.main, self.by_names = store, layout, main, by_names
+    def __init__(self, store: Store, layout: Layout, main: Variable, as_release_0_3: bool) -> None:
+        self.store, self.layout, self.main, self.as_release_0_3 = (
+            store,
+            layout,
+            main,
+            as_release_0_3,
+        )
         # Those of its own group come first.
         self.variables = sorted(
             layout.variables, key=lambda v: -len(os.path.commonpath([main.group, v.group]))
@@ -63,16 +68,18 @@ class Dimensions:
 
     def listed(self, variable: Variable, key: str = "coordinates") -> list[Variable]:
         names = (name.rpartition("/")[2].rstrip(":") for name in variable.text(key).split())
-        return [self.named[name] for name in names if name in self.named and not self.by_names]
+        return [
+            self.named[name] for name in names if name in self.named and not self.as_release_0_3
+        ]
 
-    def own(self, dim: str) -> list[Variable]:
+    def coordinate_arrays(self, dim: str) -> list[Variable]:
         """The array of a dimension's name, and those that are attached to it."""
         attached = dict(zip(self.main.dims, self.main.scales, strict=False)).get(dim, ())
         scales = [v for name in attached for v in self.variables if v.name == name]
         scales = [replace(v, dims=(dim,)) for v in scales if len(v.shape) == 1 and v.base != dim]
         scales.sort(key=lambda scale: not role_of(scale.base, scale.attrs))
         found = [variable for variable in self.variables if variable.base == dim]
-        return found + scales * (not self.by_names) if dim else []
+        return found + scales * (not self.as_release_0_3) if dim else []
 
     def role(self, dim: str) -> str:
         if dim not in self._roles:
@@ -80,9 +87,9 @@ class Dimensions:
         return self._roles[dim]
 
     def _role(self, dim: str) -> str:
-        own = self.own(dim)
+        own = self.coordinate_arrays(dim)
         attrs = own[0].attrs if own else {}
-        if self.by_names or dim in self.layout.roles:
+        if self.as_release_0_3 or dim in self.layout.roles:
             return self.layout.roles.get(dim) or usual_role(dim, attrs)
         role = role_of(dim, attrs) or (role_of(own[0].base) if own else "")
         role = role or VERTICAL * units.is_pressure(attrs.get("units"))
@@ -105,7 +112,7 @@ class Dimensions:
     def known(self) -> Order:
         """For each axis, what the file says that it is."""
         roles = {dim: self.role(dim) for dim in self.lengths}
-        if not self.by_names:
+        if not self.as_release_0_3:
             times = [dim for dim, role in roles.items() if role in (TIME, LEAD)]
             # A lead time is time, and the forecasts' starts are then trajectories.
             times.sort(key=lambda d: (self.lengths[d] == 1, roles[d] != LEAD, self._is_start(d)))
@@ -121,7 +128,9 @@ class Dimensions:
         return tuple(roles[dim] for dim in self.main.dims) or ("",) * len(self.main.shape)
 
     def _is_start(self, dim: str) -> bool:
-        return any(START in (v.base, v.attrs.get("standard_name")) for v in self.own(dim))
+        return any(
+            START in (v.base, v.attrs.get("standard_name")) for v in self.coordinate_arrays(dim)
+        )
 
     @functools.cached_property
     def grid_coordinates(self) -> list[Variable]:
@@ -129,7 +138,9 @@ class Dimensions:
         listed = self.listed(self.main)
         near = [v for v in self.variables if v.dims and set(v.dims) < set(self.lengths) | {""}]
         found = [
-            v for v in near if v in listed or (not self.by_names and on_earth(v.base, v.attrs))
+            v
+            for v in near
+            if v in listed or (not self.as_release_0_3 and on_earth(v.base, v.attrs))
         ]
         found = [v for v in found if v.dtype.kind in "fiu" and v is not self.main]
         return sorted(found, key=lambda variable: variable not in listed)
@@ -142,7 +153,10 @@ class Dimensions:
         spanned = {dim for kind in EARTH for dim in kinds[kind].dims}
         dims = [dim for dim, role in roles.items() if dim in spanned and role in ("", *SPACE)]
         stated = [
-            v for dim in dims for v in self.own(dim) if stated_role(v.attrs) or v.text("units")
+            v
+            for dim in dims
+            for v in self.coordinate_arrays(dim)
+            if stated_role(v.attrs) or v.text("units")
         ]
         if len(dims) != 2 or (stated and all(roles[dim] for dim in dims)):
             return {}
@@ -155,11 +169,11 @@ class Dimensions:
 
     def layers(self, dim: str) -> bool:
         """Whether it holds levels, each a channel, and is not the third axis of a box."""
-        if self.by_names or self.role(dim) != VERTICAL:
+        if self.as_release_0_3 or self.role(dim) != VERTICAL:
             return False
         if LEVEL_NAMES.search(dim) or any(on_earth(d, {}) for d in self.lengths):
             return True
-        pressure = any(units.is_pressure(v.text("units")) for v in self.own(dim)[:1])
+        pressure = any(units.is_pressure(v.text("units")) for v in self.coordinate_arrays(dim)[:1])
         return pressure or any(on_earth(v.base, v.attrs) for v in self.grid_coordinates)
 
     def levels(self, variable: Variable, dim: str = "", expected: bool = False) -> list[str]:
@@ -168,14 +182,14 @@ class Dimensions:
         Where levels are `expected`, any coordinate that does more than count is taken for them.
         """
         single = [d for d, n in zip(variable.dims, variable.shape, strict=False) if n == 1]
-        found = [v for d in ([dim] if dim else single) for v in self.own(d)]
+        found = [v for d in ([dim] if dim else single) for v in self.coordinate_arrays(d)]
         found += [v for v in self.listed(variable) if (v.dims == (dim,) if dim else v.size == 1)]
-        for v in () if self.by_names else found:
+        for v in () if self.as_release_0_3 else found:
             vertical = self.role(dim) == VERTICAL or role_of(v.base, v.attrs) == VERTICAL
             vertical |= not dim and units.is_pressure(v.text("units"))
             if (vertical or expected) and v.dtype.kind in "fiu" and len(v.shape) < 2:
                 stored = coordinates.load(self.store, v)
-                if vertical or not stored.counts:
+                if vertical or not stored.is_index:
                     self.used.add(v.name)
                     down = v.text("positive").casefold() == "down" or "depth" in v.base.casefold()
                     return [units.level(at, v.text("units"), down) for at in stored.values.flat]
@@ -198,9 +212,9 @@ class Dimensions:
             if usual_role(v.base) == role
             and not re.match("n[txyz]$", v.base, re.IGNORECASE)  # a count
             and (not v.dims or dim in v.dims)
-            and (self.by_names or role == TIME or len(v.dims) < 2)
+            and (self.as_release_0_3 or role == TIME or len(v.dims) < 2)
         ]
-        beside = [v for v in self.variables if dim and dim in v.dims and not self.by_names]
+        beside = [v for v in self.variables if dim and dim in v.dims and not self.as_release_0_3]
         beside += [v for v in self.listed(self.main) if role == TIME and not v.shape and not dim]
         stated = [
             v
@@ -208,9 +222,13 @@ class Dimensions:
             if role_of(v.base, v.attrs) == role and (role == TIME or len(v.dims) < 2)
         ]
         rank = min(len(self.main.shape), 3)
-        found = [v for v in (*self.own(dim), *usual, *stated) if len(v.shape) < rank and v.size]
+        found = [
+            v
+            for v in (*self.coordinate_arrays(dim), *usual, *stated)
+            if len(v.shape) < rank and v.size
+        ]
         numbers = [v for v in found if v.dtype.kind in "fiumM"]
-        if role != TIME or self.by_names:
+        if role != TIME or self.as_release_0_3:
             return numbers
         # Dates beat counts. WRF has its dates as text too.
         dated = [v for v in numbers if calendars.is_dated(v.attrs) or v.dtype.kind == "M"]
@@ -226,15 +244,19 @@ class Dimensions:
         length, count = size(self.main, order, role), size(self.main, order, TRAJECTORY)
         for variable in self.candidates(role, dim):
             try:
-                stored = self._over(variable, [*runs, dim])
+                stored = self._per_trajectory(variable, [*runs, dim])
             except ValueError:  # text that is no date
                 continue
-            if found := fitted(stored, role, length, count):
+            if found := fit_to_axis(stored, role, length, count):
                 self.used.add(variable.name)
-                return found if role != TIME or self.by_names else self._dated(found, [*runs, dim])
+                return (
+                    found
+                    if role != TIME or self.as_release_0_3
+                    else self._dated(found, [*runs, dim])
+                )
         return None
 
-    def _over(self, variable: Variable, dims: Sequence[str]) -> Coordinate:
+    def _per_trajectory(self, variable: Variable, dims: Sequence[str]) -> Coordinate:
         """With a row for each trajectory if it varies among them, by the names of its axes."""
         found = coordinates.load(self.store, variable)
         own = variable.dims[: found.values.ndim]
@@ -242,14 +264,16 @@ class Dimensions:
             return found
         array = coordinates.along(found.values, own, dims)
         shape = [*(self.lengths[dim] for dim in dims[:-1]), array.shape[-1]]
-        return found.holding(np.broadcast_to(array, shape).reshape(-1, shape[-1]))
+        return found.with_values(np.broadcast_to(array, shape).reshape(-1, shape[-1]))
 
     def _dated(self, time: Coordinate, dims: Sequence[str]) -> Coordinate:
         """A forecast's date is its start and its lead time together."""
         if self.layout.name == "Dedalus" and "timestep" in self.named:
             longest = coordinates.load(self.store, self.named["timestep"]).values.max(initial=0)
             return replace(time, jitter=float(longest))
-        others = [v for dim in self.lengths for v in self.own(dim)] + self.listed(self.main)
+        others = [v for dim in self.lengths for v in self.coordinate_arrays(dim)] + self.listed(
+            self.main
+        )
         others = [v for v in others if dims[-1] not in v.dims and v.dtype.kind in "fiu"]
         others = [v for v in others if v.size == 1 or set(v.dims) <= set(dims)]
         if _is_duration(time.attrs):
@@ -261,8 +285,8 @@ class Dimensions:
             others = [v for v in leads if is_start and _is_duration(v.attrs)]
         if not others:
             return time
-        other = self._over(others[0], dims)
-        other = other.holding(other.values.reshape(-1, 1))
+        other = self._per_trajectory(others[0], dims)
+        other = other.with_values(other.values.reshape(-1, 1))
         start, lead = (other, time) if _is_duration(time.attrs) else (time, other)
         if not (scale := units.factor(start.units, lead.units)):
             return time

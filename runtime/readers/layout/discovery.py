@@ -6,10 +6,10 @@ from pathlib import Path
 
 from runtime.engine.spec import Spec
 from runtime.errors import InputError
-from runtime.readers.formats.store import Store, Variable, natural
+from runtime.readers.formats.store import Store, Variable, natural_key
 from runtime.readers.layout import conventions, fields, inference
 from runtime.readers.layout.candidates import Candidates
-from runtime.readers.layout.dimensions import Dimensions, fitted
+from runtime.readers.layout.dimensions import Dimensions, fit_to_axis
 from runtime.readers.layout.fields import size
 from runtime.readers.layout.part import Part, Request
 from runtime.readers.layout.roles import (
@@ -24,8 +24,8 @@ from runtime.readers.layout.roles import (
     X,
 )
 from runtime.readers.meaning import coordinates, place
-from runtime.readers.meaning.coordinates import Step
-from runtime.readers.meaning.matching import learnt_step
+from runtime.readers.meaning.coordinates import Interval
+from runtime.readers.meaning.matching import model_time_step
 
 
 def describe(store: Store, path: Path, request: Request) -> list[Part]:
@@ -33,11 +33,11 @@ def describe(store: Store, path: Path, request: Request) -> list[Part]:
     members = store.members()
     groups = _numbered_groups(store, members, request)
     if not groups:
-        return [Contents(store, store.names(), "", request).describe(path)]
+        return [GroupArrays(store, store.names(), "", request).describe(path)]
     others = sorted(set(members) - set(groups))
     shared = [n for m in others for n in (store.names(m) if store.is_group(m) else [m])]
-    first = Contents(store, store.names(groups[0]) + shared, groups[0], request).describe(path)
-    return [first, *(_sibling(store, first, group) for group in groups[1:])]
+    first = GroupArrays(store, store.names(groups[0]) + shared, groups[0], request).describe(path)
+    return [first, *(_part_like_first(store, first, group) for group in groups[1:])]
 
 
 def _numbered_groups(store: Store, members: list[str], request: Request) -> list[str]:
@@ -47,10 +47,10 @@ def _numbered_groups(store: Store, members: list[str], request: Request) -> list
     chosen = {word.strip("/").partition("/")[0] for word in request.fields}
     if len(patterns) != 1 or chosen & set(numbered) or not store.is_group(numbered[0]):
         return []
-    return sorted(numbered, key=natural)
+    return sorted(numbered, key=natural_key)
 
 
-def _sibling(store: Store, first: Part, group: str) -> Part:
+def _part_like_first(store: Store, first: Part, group: str) -> Part:
     """There may be thousands, so only their fields and times are looked at."""
 
     def counterpart(name: str) -> Variable:
@@ -58,32 +58,37 @@ def _sibling(store: Store, first: Part, group: str) -> Part:
         try:
             return store.variable(group + name.removeprefix(first.group) if own else name)
         except KeyError:
-            raise InputError(f"the group {group} has nothing like {name}") from None
+            raise InputError(
+                f"the group {group} has no array to match {name}; numbered groups must hold the "
+                "same arrays"
+            ) from None
 
     moved, time = [], first.time
     for field in first.fields:
         ours, theirs = counterpart(field.variable.name), field.variable
         if ours.shape != theirs.shape:
             raise InputError(
-                f"{ours.name} has shape {ours.shape}, and {theirs.name} has {theirs.shape}"
+                f"{ours.name} has shape {ours.shape}, but {theirs.name} has {theirs.shape}"
             )
         stated = (ours.text("units"),) * len(field.units) if ours.text("units") else field.units
         moved.append(replace(field, variable=ours, units=stated))
     if time:
-        time = fitted(coordinates.load(store, counterpart(time.name)), TIME, *first.lengths[::-1])
+        time = fit_to_axis(
+            coordinates.load(store, counterpart(time.name)), TIME, *first.lengths[::-1]
+        )
     return replace(first, group=group, fields=moved, time=time)
 
 
-class Contents:
+class GroupArrays:
     """The arrays of a file, or of one of its numbered groups."""
 
     def __init__(self, store: Store, names: list[str], group: str, request: Request) -> None:
         self.store, self.group, self.request = store, group, request
         variables = [store.variable(name) for name in names]
-        self.layout = conventions.recognise(store, variables, group, request.by_names)
+        self.layout = conventions.recognise(store, variables, group, request.as_release_0_3)
         self.arrays = Candidates(store, self.layout, group, request)
         self.main, self.axes = self.arrays.main, self.arrays.axes
-        self.usual = Dimensions(store, self.layout, self.main, by_names=True)
+        self.usual = Dimensions(store, self.layout, self.main, as_release_0_3=True)
 
     def describe(self, path: Path) -> Part:
         main, axes, arrays = self.main, self.axes, self.arrays
@@ -124,7 +129,7 @@ class Contents:
         if self.request.keeps_axes:
             may_flip = [role for role in own if self.usual.coordinate(role, order)]
         stored = place.Grid(tuple(size(self.main, order, r) for r in SPACE), dims, own, others)
-        return place.survey(self.store, stored, may_flip, self.request.origin)
+        return place.orient_and_locate(self.store, stored, may_flip, self.request.origin)
 
     def _order(self) -> tuple[Order, str]:
         """Which axis is which, and a note if the user may have meant another order."""
@@ -132,12 +137,13 @@ class Contents:
         if request.axes and self.layout.frames:
             raise InputError("The Well's files name their own axes; leave out --axes")
         if request.axes:
-            return inference.stated(main, request.axes), ""
+            return inference.order_from_flag(main, request.axes), ""
         if request.spec and request.keeps_axes and self.usual.known != known:
             learnt = self._as_learnt(request.spec)
             if any(a and b and a != b for a, b in zip(known, learnt, strict=False)):
                 return learnt, (
-                    f"The model does not record what its data meant, so ({', '.join(main.dims)}) "
+                    "The model does not record the axes of its training data, so "
+                    f"({', '.join(main.dims)}) "
                     f"are read as release 0.3 trained on them: as ({', '.join(learnt)})."
                 )
         order = inference.infer(main, evidence := self._evidence(self.axes))
@@ -156,8 +162,10 @@ class Contents:
             fits = len(spec.channels) % channels == 0
         else:  # its starts were frames
             time = self.usual.coordinate(TIME, order)
-            step = time and coordinates.step_of(time, TIME)
-            fits = isinstance(step, Step) and not step.differs(learnt_step(spec) or Step(0))
+            step = time and coordinates.interval_of(time, TIME)
+            fits = isinstance(step, Interval) and not step.differs(
+                model_time_step(spec) or Interval(0)
+            )
         return order if fits and tuple(grid) == spec.grid else ()
 
     def _evidence(self, axes: Dimensions) -> inference.Evidence:

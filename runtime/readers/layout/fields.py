@@ -83,30 +83,30 @@ def _spellings(variable: Variable) -> tuple[str, ...]:
     return variable.name, variable.base, variable.group
 
 
-def mentioned(variables: list[Variable], word: str) -> list[Variable]:
+def arrays_named(variables: list[Variable], word: str) -> list[Variable]:
     """A component or a level, such as velocity_x or u_850, lies in the array of its field."""
     spellings = [(*_spellings(variable), *variable.labels) for variable in variables]
     stem = re.sub(r"_([xyzXYZ]{1,2}|-?[\d.]+(e[-+]\d+)?)$", "", word := word.strip("/"))
     return [variables[i] for i in _matching(word, spellings) or _matching(stem, spellings)]
 
 
-def narrow(variables: list[Variable], words: Sequence[str]) -> list[Variable]:
+def select_named(variables: list[Variable], words: Sequence[str]) -> list[Variable]:
     """The arrays that the words name, if each names some; or else all of them."""
-    found = [mentioned(variables, word) for word in words]
+    found = [arrays_named(variables, word) for word in words]
     found = found if found and all(found) else [variables]
-    for rivals in found:
-        _refuse_alternatives([variable for variable in rivals if len(variable.shape) > 2])
+    for alternatives in found:
+        _refuse_alternatives([variable for variable in alternatives if len(variable.shape) > 2])
     return [variable for variable in variables if any(variable in hits for hits in found)]
 
 
 def _refuse_alternatives(variables: list[Variable]) -> None:
     counts = Counter(variable.base for variable in variables)
-    rivals = [v.group or v.name for v in variables if counts[v.base] > 1]
-    rivals += [v.name for v in variables if v.base.casefold() in SPLITS]
-    if len(rivals := list(dict.fromkeys(rivals))) > 1:
+    alternatives = [v.group or v.name for v in variables if counts[v.base] > 1]
+    alternatives += [v.name for v in variables if v.base.casefold() in SPLITS]
+    if len(alternatives := list(dict.fromkeys(alternatives))) > 1:
         raise InputError(
-            f"it holds separate sets of data ({some(rivals)}); "
-            f"choose one, as in --fields {rivals[0]}"
+            f"it holds separate sets of data ({short_list(alternatives)}); "
+            f"choose one, as in --fields {alternatives[0]}"
         )
 
 
@@ -124,8 +124,8 @@ def choose(
     def refuse_left_out(words: Sequence[str]) -> None:
         arrays = [Variable(name, (), np.dtype(float)) for name in left_out]
         for word in words:
-            if not mentioned([f.variable for f in fields], word) and (
-                hit := mentioned(arrays, word)
+            if not arrays_named([f.variable for f in fields], word) and (
+                hit := arrays_named(arrays, word)
             ):
                 raise InputError(f"{hit[0].name} cannot be read: {left_out[hit[0].name]}")
 
@@ -141,7 +141,7 @@ def choose(
                 hits = [int(word)]
             if not hits:
                 refuse_left_out([word])
-                held = some([channel.label for channel in channels])
+                held = short_list([channel.label for channel in channels])
                 raise InputError(f"it has no field {word} on the grid, only {held}")
             picks += hits
         channels = [channels[i] for i in picks]
@@ -166,11 +166,11 @@ def choose(
     refuse_left_out(() if wanted else names)
     if len(channels) == count and (count == 1 or not names or unnamed or wanted):
         return channels
-    takes = f"{count} channel{'s' * (count > 1)}" + (f" ({some(names)})" if names else "")
+    takes = f"{count} channel{'s' * (count > 1)}" + (f" ({short_list(names)})" if names else "")
     remedy = f"; pick them in the engine's order, as in --fields {','.join(labels[:count])}"
     raise InputError(
-        f"this engine takes {takes}, and {'--fields gives' if wanted else 'the file has'} "
-        f"{len(labels)} ({some(labels)}){remedy if len(labels) >= count else ''}"
+        f"this engine takes {takes}, but {'--fields gives' if wanted else 'the file has'} "
+        f"{len(labels)} ({short_list(labels)}){remedy if len(labels) >= count else ''}"
     )
 
 
@@ -188,8 +188,9 @@ def _refuse_numbered(variables: list[Variable]) -> None:
     patterns = Counter(re.sub(r"\d+", "0", variable.name) for variable in variables)
     if max(patterns.values()) > MOST_NUMBERED:
         raise InputError(
-            f"its arrays {some([v.name for v in variables])} could be frames, trajectories or "
-            "channels; stack them, save each to its own file, or list the channels in --fields"
+            f"its arrays {short_list([v.name for v in variables])} could be frames, "
+            "trajectories or channels; stack them, save each to its own file, or list the channels "
+            "in --fields"
         )
 
 
@@ -212,5 +213,5 @@ def _numbered(channel: Channel) -> tuple[str, ...]:
     return f"{variable.base}_{channel.component}", f"{variable.name}_{channel.component}"
 
 
-def some(names: Sequence[str]) -> str:
+def short_list(names: Sequence[str]) -> str:
     return ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")

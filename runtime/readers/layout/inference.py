@@ -19,14 +19,14 @@ from runtime.readers.layout.roles import (
     Order,
     X,
     Y,
-    flag,
-    spell,
+    axes_flag,
+    order_from_letters,
     swapped,
 )
 
 # The orders that arrays come in. x is before y, and trajectories before time.
 SPELLINGS = "ntcxy ntxyc nctxy nxytc ncxyt ntxy tcxy txyc nxyt txy xyt cxy xyc xy"
-ORDERS = [spell(letters) for letters in SPELLINGS.split()]
+ORDERS = [order_from_letters(letters) for letters in SPELLINGS.split()]
 FEW = 4  # with no engine to go by, an axis no longer than this is neither a grid's side nor time
 
 
@@ -39,13 +39,15 @@ class Evidence:
     check: Callable[[Order], object]  # raises if the channels do not fit
 
 
-def stated(variable: Variable, order: Order) -> Order:
+def order_from_flag(variable: Variable, order: Order) -> Order:
     """`--axes` for one array. Axes of length 1 may be left out."""
     spare = [axis for axis, length in enumerate(variable.shape) if length == 1]
     extra = len(variable.shape) - len(order)
     if not 0 <= extra <= len(spare):
-        raise InputError(f"{flag(order)} names {len(order)} axes, and {_shape(variable)}")
-    options = [_spread(order, variable, drop) for drop in itertools.combinations(spare, extra)]
+        raise InputError(f"{axes_flag(order)} names {len(order)} axes, but {_shape(variable)}")
+    options = [
+        _padded_order(order, variable, drop) for drop in itertools.combinations(spare, extra)
+    ]
     # Of the ways to leave axes out, take one that makes the grid and time no axis of length 1.
     return max(options, key=lambda o: sum(size(variable, o, r) > 1 for r in (X, Y, TIME)))
 
@@ -54,8 +56,8 @@ def infer(variable: Variable, evidence: Evidence) -> Order:
     spec = evidence.spec
     if len(variable.shape) == 5 and evidence.lengths.get(VERTICAL) in variable.shape[2:]:
         raise InputError(
-            f"{_shape(variable)} and a z coordinate, and the grid must be 2-D; save one level, "
-            "or pass --axes to make each a channel"
+            f"{_shape(variable)} and a z coordinate, but the grid must be 2-D; save one level, "
+            "or pass --axes to read each level as a channel"
         )
     usual = _usual(variable, evidence)
     if spec and usual and not evidence.lengths:  # a folder may have thousands of such files
@@ -70,44 +72,44 @@ def infer(variable: Variable, evidence: Evidence) -> Order:
         )
     if spec and (len(readings) > 1 or not any(evidence.known)):
         readings = _fitting_engine(variable, readings, evidence, spec)
-    belied = []
+    contradicted = []
     for role, length in evidence.lengths.items():
         # Some data sets store the edges of the cells, or one time more than there are frames.
         fitting = [o for o in readings if length - size(variable, o, role) in (0, 1)]
-        belied += [role] * (not fitting and length in variable.shape and role != VERTICAL)
+        contradicted += [role] * (not fitting and length in variable.shape and role != VERTICAL)
         readings = fitting or readings
-    if spec and {X, Y} <= set(belied):  # it fits only if x and y are not what the file says
+    if spec and {X, Y} <= set(contradicted):  # it fits only if x and y are not what the file says
         raise wrong_grid(variable, [], spec)
     if readings[0] in usual:
         return readings[0]
-    if belied and not spec and set(evidence.lengths) == {TIME, X} and len(variable.shape) < 4:
+    if contradicted and not spec and set(evidence.lengths) == {TIME, X} and len(variable.shape) < 4:
         raise InputError(
-            f"{_shape(variable)} with coordinates for time and x alone, and the grid must be 2-D"
+            f"{_shape(variable)} with coordinates for time and x alone, but the grid must be 2-D"
         )
     frames = spec.context if spec else FEW + 1
     readings = [o for o in readings if size(variable, o, TIME) >= frames] or readings
     readings = [o for o in readings if min(_grid(variable, o)) > FEW] or readings
-    distinct = {_essence(variable, order): order for order in reversed(readings)}
+    distinct = {_roles_of_long_axes(variable, order): order for order in reversed(readings)}
     if len(distinct) > 1:
         options = [order for order in readings if order in distinct.values()]
-        remedy = f"pass {' or '.join(map(flag, options[:4]))}"
-        if belied or any(len(set(o) - {""}) < len(o) - o.count("") for o in options):
-            remedy = "name its dimensions"
+        remedy = f"pass {' or '.join(map(axes_flag, options[:4]))}"
+        if contradicted or any(len(set(o) - {""}) < len(o) - o.count("") for o in options):
+            remedy = "name its dimensions in the file, as NetCDF does"
         raise InputError(f"{_shape(variable)}, which can be read in more than one way; {remedy}")
     return readings[0]
 
 
 def explain(variable: Variable, order: Order, evidence: Evidence) -> str:
     """A note on an inferred order, unless the axes' names or the usual order give it."""
-    shape, roles = variable.shape, _essence(variable, order)
-    if roles == _essence(variable, evidence.known):
+    shape, roles = variable.shape, _roles_of_long_axes(variable, order)
+    if roles == _roles_of_long_axes(variable, evidence.known):
         return ""
     doubtful = len(shape) == 5 and not evidence.spec and shape[4] < min(shape[2:4])
     if roles == tuple(filter(roles.__contains__, ROLES)) and not (doubtful or any(evidence.known)):
         return ""
     if len(set(roles)) < len(roles):  # which no flag can say
-        return f"As {_shape(variable)}, its axes are read as ({', '.join(order)})."
-    return f"As {_shape(variable)}, it is read as {flag(order)}. That flag sets another order."
+        return f"{_shape(variable)}, and its axes are read as ({', '.join(order)})."
+    return f"{_shape(variable)}, and is read as {axes_flag(order)}. Pass --axes if that is wrong."
 
 
 def wrong_grid(variable: Variable, readings: list[Order], spec: Spec) -> InputError:
@@ -115,9 +117,9 @@ def wrong_grid(variable: Variable, readings: list[Order], spec: Spec) -> InputEr
     turned = [order for order in readings if _grid(variable, order) == spec.grid[::-1]]
     remedy = "regrid the data, or train on its grid"
     return InputError(
-        f"{_shape(variable)}, and this engine takes a {spec.grid[0]}×{spec.grid[1]} grid: {AXES} = "
+        f"{_shape(variable)}, but this engine takes a {spec.grid[0]}×{spec.grid[1]} grid: {AXES} = "
         f"(any, {spec.context} or more, {', '.join(map(str, spec.frame_shape))}); "
-        + (f"if x and y are swapped, pass {flag(swapped(turned[0]))}" if turned else remedy)
+        + (f"if x and y are swapped, pass {axes_flag(swapped(turned[0]))}" if turned else remedy)
     )
 
 
@@ -133,7 +135,7 @@ def _fitting_engine(
             evidence.check(order)
             fitting.append(order)
         except InputError as error:
-            refusals.append(f"{_shape(variable)}. Read as {flag(order)}, {error}")
+            refusals.append(f"{_shape(variable)}. Read as {axes_flag(order)}, {error}")
     if not fitting:
         raise InputError(refusals[0])
     return fitting
@@ -147,10 +149,14 @@ def _usual(variable: Variable, evidence: Evidence) -> list[Order]:
     if evidence.convention and len(evidence.convention) == len(shape):
         return [evidence.convention]
     if len(shape) == 4 and evidence.spec and shape[1:] == evidence.spec.frame_shape:
-        return [spell("tcxy")]
+        return [order_from_letters("tcxy")]
     if len(shape) == 5 and (evidence.spec or shape[4] >= min(shape[2:4])):
         return [ROLES]
-    return [spell("ntxyc")] if len(shape) == 5 and shape[4] <= FEW < min(shape[2:4]) else []
+    return (
+        [order_from_letters("ntxyc")]
+        if len(shape) == 5 and shape[4] <= FEW < min(shape[2:4])
+        else []
+    )
 
 
 def _readings(variable: Variable, evidence: Evidence) -> list[Order]:
@@ -172,7 +178,7 @@ def _readings(variable: Variable, evidence: Evidence) -> list[Order]:
         if drop and readings and not evidence.spec:
             break
         for order in (order for order in orders if len(order) == len(shape) - len(drop)):
-            full = _spread(order, variable, drop)
+            full = _padded_order(order, variable, drop)
             pairs = list(zip(known, full, strict=True))
             agrees = all(k not in ROLES or k == r for k, r in pairs)
             agrees &= not {(VERTICAL, TIME), (VERTICAL, TRAJECTORY)} & set(pairs)
@@ -193,20 +199,20 @@ def _completions(variable: Variable, known: Order, spare: list[int]) -> list[Ord
             readings.append(order)
     layered = [a for a in free if known[a] == VERTICAL]
     if layered and X in known and Y in known:
-        stacked = [flag(order) for order in readings if order[layered[0]] == CHANNEL]
+        stacked = [axes_flag(order) for order in readings if order[layered[0]] == CHANNEL]
         raise InputError(
-            f"{_shape(variable)}, and the grid must be 2-D; save one {variable.dims[layered[0]]}"
-            + (f", or pass {stacked[0]} to make each a channel" if stacked else "")
+            f"{_shape(variable)}, but the grid must be 2-D; save one {variable.dims[layered[0]]}"
+            + (f", or pass {stacked[0]} to read each as a channel" if stacked else "")
         )
     return readings
 
 
-def _spread(order: Order, variable: Variable, drop: tuple[int, ...] | list[int]) -> Order:
+def _padded_order(order: Order, variable: Variable, drop: tuple[int, ...] | list[int]) -> Order:
     roles = iter(order)
     return tuple("" if axis in drop else next(roles) for axis in range(len(variable.shape)))
 
 
-def _essence(variable: Variable, order: Order) -> Order:
+def _roles_of_long_axes(variable: Variable, order: Order) -> Order:
     return tuple(role for role, length in zip(order, variable.shape, strict=True) if length > 1)
 
 

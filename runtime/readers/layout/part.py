@@ -19,7 +19,9 @@ class Request:
     axes: Order  # empty if they are to be inferred
     fields: tuple[str, ...]
     ignore_coordinates: bool = False
-    by_names: bool = False  # by usual names alone, as for work that release 0.3 left unfinished
+    as_release_0_3: bool = (
+        False  # by usual names alone, as for work that release 0.3 left unfinished
+    )
     origin: float | None = None  # the longitude at which a whole circle is to begin
 
     @property
@@ -29,7 +31,7 @@ class Request:
     @property
     def keeps_axes(self) -> bool:
         """A model with no `Meaning` learnt its axes by their usual names, or else as stored."""
-        return self.by_names or (self.spec is not None and self.spec.meaning is None)
+        return self.as_release_0_3 or (self.spec is not None and self.spec.meaning is None)
 
 
 @dataclass(frozen=True, eq=False)

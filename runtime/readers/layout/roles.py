@@ -41,7 +41,7 @@ BY_CF_KIND = {LONGITUDE: X, LATITUDE: Y, "vertical": VERTICAL, **BY_CF_AXIS}
 CF_KEYS = ("axis", "standard_name", "units", "positive", "_CoordinateAxisType", "cartesian_axis")
 
 
-def spell(letters: str) -> Order:
+def order_from_letters(letters: str) -> Order:
     return tuple(LETTERS[letter] for letter in letters)
 
 
@@ -111,13 +111,13 @@ def parse_axes(value: str | Sequence[str]) -> Order:
     order = tuple(BY_NAME.get(word, word) for word in words)
     if not {X, Y} <= set(order) <= set(ROLES) or len(set(order)) != len(order):
         raise InputError(
-            f"--axes lists the stored axes in order, each once and x and y among them, out of "
-            f"{','.join(ROLES)}; not {','.join(split(value))}"
+            f"--axes {','.join(split(value))} is not valid. List the file's axes in order, each "
+            f"once, out of {','.join(ROLES)}. x and y are required"
         )
     return order
 
 
-def flag(order: Order) -> str:
+def axes_flag(order: Order) -> str:
     return f"--axes {','.join(filter(None, order))}"
 
 

@@ -21,14 +21,16 @@ def calendar_of(attrs: Mapping[str, Any]) -> str:
     return str(attrs.get("calendar") or "standard").lower()
 
 
-def kind_of(attrs: Mapping[str, Any]) -> str:
+def calendar_kind(attrs: Mapping[str, Any]) -> str:
     """One name for calendars whose years are alike."""
     name = calendar_of(attrs)
     aliases = {"365_day": "noleap", "366_day": "all_leap"}
     return "standard" if "gregorian" in name else aliases.get(name, name)
 
 
-def recount(stamps: np.ndarray, source: Mapping[str, Any], target: Mapping[str, Any]) -> np.ndarray:
+def convert_dates(
+    stamps: np.ndarray, source: Mapping[str, Any], target: Mapping[str, Any]
+) -> np.ndarray:
     """The same dates, counted in the target's units from its first day."""
     import cftime
 

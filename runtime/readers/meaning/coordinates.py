@@ -33,20 +33,20 @@ class Coordinate:
         return str(self.attrs.get("units", "")).partition(" since ")[0].strip()
 
     @property
-    def counts(self) -> bool:
+    def is_index(self) -> bool:
         """Whether it only numbers the cells or frames, and so says nothing of their steps."""
         whole = self.values.dtype.kind in "iu" and not self.units
         return self.values.shape[-1] < 2 or (whole and bool((np.diff(self.values) == 1).all()))
 
-    def holding(self, values: np.ndarray) -> "Coordinate":
+    def with_values(self, values: np.ndarray) -> "Coordinate":
         return dataclasses.replace(self, values=values)
 
     def __getitem__(self, index: Any) -> "Coordinate":
-        return self.holding(self.values[index])
+        return self.with_values(self.values[index])
 
 
 @dataclass(frozen=True)
-class Step:
+class Interval:
     """Between neighbouring values of a coordinate."""
 
     size: float
@@ -54,14 +54,14 @@ class Step:
     units: str = ""
     months: int = 0  # if it follows the calendar, and `size` is its mean
 
-    def __mul__(self, count: int) -> "Step":
-        return Step(self.size * count, self.slack * abs(count), self.units, self.months * count)
+    def __mul__(self, count: int) -> "Interval":
+        return Interval(self.size * count, self.slack * abs(count), self.units, self.months * count)
 
     def __str__(self) -> str:
         months = f"{self.months} calendar month{'s' * (self.months != 1)}"
         return months if self.months else f"{self.size:.6g} {self.units}".strip()
 
-    def differs(self, other: "Step") -> bool:
+    def differs(self, other: "Interval") -> bool:
         if self.months and other.months:
             return self.months != other.months
         scale = units.factor(other.units, self.units)
@@ -100,7 +100,9 @@ def in_units_of(time: Coordinate, other: Coordinate) -> Coordinate | None:
     """Files of one series often count time from their own first day. None if there is no way."""
     if all(calendars.is_dated(c.attrs) for c in (time, other)):
         same = time.attrs["units"] == other.attrs["units"]
-        stamps = time.values if same else calendars.recount(time.values, time.attrs, other.attrs)
+        stamps = (
+            time.values if same else calendars.convert_dates(time.values, time.attrs, other.attrs)
+        )
     elif scale := units.factor(time.units, other.units):
         stamps = time.values if scale == 1 else time.values * scale
     else:
@@ -120,10 +122,12 @@ def differences(coordinate: Coordinate) -> np.ndarray:
     return wrapped(found) if angle else found
 
 
-def step_of(coordinate: Coordinate, name: str, months: Months | None = None) -> Step | str | None:
+def interval_of(
+    coordinate: Coordinate, name: str, months: Months | None = None
+) -> Interval | str | None:
     """The step along the last axis; or why there is no one step; or None if nothing is said."""
     stamps, steps, unit = coordinate.values, differences(coordinate), coordinate.units
-    if coordinate.counts:
+    if coordinate.is_index:
         return None
     if not np.isfinite(steps).all():
         return f"{name} has missing values"
@@ -136,13 +140,13 @@ def step_of(coordinate: Coordinate, name: str, months: Months | None = None) -> 
     deviations = np.abs(steps - usual)
     if usual == 0 or deviations.max() > TOLERANCE * abs(usual) + slack:
         if months:
-            return Step(months.count * MEAN_MONTH * months.day, 0, unit, months.count)
+            return Interval(months.count * MEAN_MONTH * months.day, 0, unit, months.count)
         drift = float(np.ptp(stamps - mean * np.arange(stamps.shape[-1]), axis=-1).max())
         if drift > min(2 * coordinate.jitter, 0.7 * mean) or not steps.all():
             index = int(np.unravel_index(deviations.argmax(), steps.shape)[-1])
             return (
                 f"{name} has uneven steps, from {steps.min():.6g} to "
-                f"{Step(steps.max(), 0, unit)} (see index {index} to {index + 1})"
+                f"{Interval(steps.max(), 0, unit)} (see index {index} to {index + 1})"
                 if steps.any()
                 else f"{name} does not advance"
             )
@@ -151,4 +155,6 @@ def step_of(coordinate: Coordinate, name: str, months: Months | None = None) -> 
     rounded = float(f"{mean:.6g}")  # 0.1, not float32's 0.10000000149
     size = rounded if abs(rounded - mean) <= slack else mean
     counted = size * {"month": 1, "year": 12}.get(unit.lower().removesuffix("s"), 0)
-    return Step(size, slack, unit, months.count if months else int(counted) * (counted % 1 == 0))
+    return Interval(
+        size, slack, unit, months.count if months else int(counted) * (counted % 1 == 0)
+    )

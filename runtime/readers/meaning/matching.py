@@ -11,13 +11,13 @@ from runtime.readers.layout.fields import Channel
 from runtime.readers.layout.part import Part
 from runtime.readers.layout.roles import SPACE
 from runtime.readers.meaning import coordinates, place, units
-from runtime.readers.meaning.coordinates import Step
+from runtime.readers.meaning.coordinates import Interval
 from runtime.readers.meaning.place import Grid
 
 DIFFERENCE = re.compile("anomal|difference|perturbation|increment", re.IGNORECASE)
 
 
-class Channels:
+class MatchedChannels:
     """Each slot's units and level: the model's, or else those of the first file that has them."""
 
     def __init__(self, parts: Sequence[Part], count: int, meaning: Meaning) -> None:
@@ -69,21 +69,25 @@ def _same_level(ours: str, theirs: str) -> bool:
     return a == b and units.conversion(a_units, b_units) == units.SAME
 
 
-def spacing(grid: Grid) -> tuple[dict[str, Step], dict[str, str]]:
+def spacing(grid: Grid) -> tuple[dict[str, Interval], dict[str, str]]:
     """By role, the even steps of a grid, and what is uneven."""
     names = dict(zip(SPACE, grid.dims, strict=True))
-    measured = {role: axis for role, axis in grid.axes.items() if not axis[::-1].counts}
-    found = {r: coordinates.step_of(axis, names[r] or r) for r, axis in measured.items()}
-    steps = {role: step for role, step in found.items() if isinstance(step, Step)}
+    measured = {role: axis for role, axis in grid.axes.items() if not axis[::-1].is_index}
+    found = {r: coordinates.interval_of(axis, names[r] or r) for r, axis in measured.items()}
+    steps = {role: step for role, step in found.items() if isinstance(step, Interval)}
     return steps, {role: text for role, text in found.items() if isinstance(text, str)}
 
 
 def grid_problems(
-    part: Part, steps: Mapping[str, Step], where: Sequence[Landmarks], whose: str, within: str = ""
+    part: Part,
+    steps: Mapping[str, Interval],
+    where: Sequence[Landmarks],
+    whose: str,
+    within: str = "",
 ) -> list[str]:
     """How a part's grid differs from one with these steps and in this place."""
     grid, (ours, uneven) = part.grid, spacing(part.grid)
-    found = place.elsewhere(grid, where, whose)
+    found = place.differences_from(grid, where, whose)
     fixed = any(marks.name not in SPACE for marks in where)
     if found and fixed:
         return [f"the grid{within} lies elsewhere: its {' and its '.join(found.values())}"]
@@ -104,18 +108,18 @@ def grid_problems(
     return [found[role] for role in sorted(found)]
 
 
-def model_problems(part: Part, time: Step | None, spec: Spec | None) -> list[str]:
+def model_problems(part: Part, time: Interval | None, spec: Spec | None) -> list[str]:
     meaning = (spec and spec.meaning) or Meaning()
     stated = {marks.name.removeprefix(place.MAP): marks.units for marks in meaning.place}
     pairs = zip(SPACE, spec.spacing if spec else (), strict=False)
-    steps = {role: Step(size, 0, stated.get(role, "")) for role, size in pairs}
+    steps = {role: Interval(size, 0, stated.get(role, "")) for role, size in pairs}
     found = grid_problems(part, steps, meaning.place, "the model's")
-    if time and (learnt := learnt_step(spec)) and time.differs(learnt):
+    if time and (learnt := model_time_step(spec)) and time.differs(learnt):
         found.insert(0, f"the time step is {time}, and the model's is {learnt}")
     return found
 
 
-def learnt_step(spec: Spec | None) -> Step | None:
+def model_time_step(spec: Spec | None) -> Interval | None:
     if not (spec and spec.time_step):
         return None
-    return Step(spec.time_step, 0, spec.time_units, (spec.meaning or Meaning()).months)
+    return Interval(spec.time_step, 0, spec.time_units, (spec.meaning or Meaning()).months)

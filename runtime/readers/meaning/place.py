@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from runtime.engine.meaning import Landmarks
-from runtime.readers.formats.store import Store, Variable, listed
+from runtime.readers.formats.store import Store, Variable, as_list
 from runtime.readers.layout.roles import EARTH, LONGITUDE, SPACE, X, on_earth
 from runtime.readers.meaning import coordinates, units
 from runtime.readers.meaning.coordinates import TOLERANCE, Coordinate, wrapped
@@ -33,7 +33,7 @@ class Grid:
     def on_earth(self) -> bool:
         return any(marks.name not in SPACE for marks in self.place)
 
-    def turn(self, array: np.ndarray) -> np.ndarray:
+    def orient(self, array: np.ndarray) -> np.ndarray:
         """An array that ends in the grid's axes, from its stored order."""
         array = np.flip(array, tuple(SPACE.index(role) - len(SPACE) for role in self.flipped))
         return np.roll(array, -self.shift, -len(SPACE)) if self.shift else array
@@ -49,7 +49,7 @@ def mesh(
         for d, i in zip(variable.dims, starts, strict=True)
     ]
     found = coordinates.load(store, variable, tuple(index))
-    return found.holding(coordinates.along(found.values, variable.dims, dims))
+    return found.with_values(coordinates.along(found.values, variable.dims, dims))
 
 
 def slopes(values: np.ndarray, circular: bool = True) -> tuple[np.ndarray, np.ndarray]:
@@ -64,15 +64,17 @@ def slopes(values: np.ndarray, circular: bool = True) -> tuple[np.ndarray, np.nd
     return np.where(np.abs(signed) > sizes / 2, signed, 0), sizes  # round a pole there is no sign
 
 
-def survey(store: Store, stored: Grid, may_flip: Sequence[str], origin: float | None) -> Grid:
+def orient_and_locate(
+    store: Store, stored: Grid, may_flip: Sequence[str], origin: float | None
+) -> Grid:
     """Turn a grid so that its axes ascend and a whole circle begins at `origin`, and mark it."""
     axes, dims, meshes, moves = dict(stored.axes), stored.dims, {}, False
     maps = [other.attrs for other in stored.others if "grid_mapping_name" in other.attrs]
     for role, axis in axes.items():
         mapped = maps or re.search("projection_|grid_l|rl(on|at)", f"{axis.name} {axis.attrs}")
         name = on_earth(axis.name.rpartition("/")[2], axis.attrs) or MAP * bool(mapped) + role
-        if not axis.counts or name in EARTH:
-            meshes[name] = axis.holding(coordinates.along(axis.values, [role], SPACE))
+        if not axis.is_index or name in EARTH:
+            meshes[name] = axis.with_values(coordinates.along(axis.values, [role], SPACE))
     for other in stored.others:
         if (name := on_earth(other.base, other.attrs)) and name not in meshes:
             last = first = mesh(store, other, dims, {})
@@ -85,7 +87,7 @@ def survey(store: Store, stored: Grid, may_flip: Sequence[str], origin: float | 
     flipped = []
     for index, (role, name) in enumerate(zip(SPACE, EARTH, strict=True)):
         own = axes.get(role)
-        if name in meshes and (not own or own.counts) and name in may_flip:
+        if name in meshes and (not own or own.is_index) and name in may_flip:
             descends = bool(slopes(meshes[name].values)[0][index] < 0)
         else:
             steps = coordinates.differences(own) if own else np.empty(0)
@@ -94,7 +96,9 @@ def survey(store: Store, stored: Grid, may_flip: Sequence[str], origin: float | 
     axes = {role: axis[::-1] if role in flipped else axis for role, axis in axes.items()}
     grid = replace(stored, axes=axes, flipped=flipped)
     if origin is not None and LONGITUDE in meshes:
-        ring = grid.turn(meshes[LONGITUDE].values).reshape(len(meshes[LONGITUDE].values), -1)[:, 0]
+        ring = grid.orient(meshes[LONGITUDE].values).reshape(len(meshes[LONGITUDE].values), -1)[
+            :, 0
+        ]
         steps = wrapped(np.roll(ring, -1) - ring)
         if steps.min() > 0 and steps.max() < 1.5 * steps.min():  # a whole circle
             shift = int(np.abs(wrapped(ring - origin)).argmin())
@@ -102,25 +106,27 @@ def survey(store: Store, stored: Grid, may_flip: Sequence[str], origin: float | 
             if shift and X in axes and axes[X].name == meshes[LONGITUDE].name:
                 ring = np.roll(ring, -shift)
                 turns = np.round((origin + np.linspace(0, 360, len(ring), False) - ring) / 360)
-                axes[X] = axes[X].holding(ring + (360 * turns).astype(ring.dtype))
+                axes[X] = axes[X].with_values(ring + (360 * turns).astype(ring.dtype))
 
     place, slack = [], {}
     for name, found in meshes.items():
-        turned = np.broadcast_to(grid.turn(found.values), stored.shape)
+        turned = np.broadcast_to(grid.orient(found.values), stored.shape)
         if name == LONGITUDE and X in axes and axes[X].name == found.name:
             turned = np.broadcast_to(coordinates.along(axes[X].values, [X], SPACE), stored.shape)
-        marks = [float(f"{v:.7g}") if np.isfinite(v) else None for v in turned[_marked(turned)]]
+        marks = [
+            float(f"{v:.7g}") if np.isfinite(v) else None for v in turned[_landmark_cells(turned)]
+        ]
         place.append(Landmarks(name, "" if name in EARTH else found.units, tuple(marks)))
         cell = slopes(found.values, name == LONGITUDE)[1].max()
         share = TOLERANCE * stored.shape[SPACE.index(name)] if name in SPACE else CELL_SHARE
         slack[name] = share * cell + 2e-6 * max(abs(mark or 0) for mark in marks)
     for key, value in maps[0].items() if maps and LONGITUDE not in meshes else ():
         if MAP_NUMBERS.fullmatch(key) and not isinstance(value, str):
-            place.append(Landmarks(key, "", tuple(float(f"{v:.7g}") for v in listed(value))))
+            place.append(Landmarks(key, "", tuple(float(f"{v:.7g}") for v in as_list(value))))
     return replace(grid, axes=axes, place=(*place,), slack=slack, moves=moves)
 
 
-def _marked(array: np.ndarray) -> tuple[np.ndarray, ...]:
+def _landmark_cells(array: np.ndarray) -> tuple[np.ndarray, ...]:
     """The first cell, the far end of each axis, and four cells along the diagonal."""
     shares = [
         np.zeros(array.ndim),
@@ -134,7 +140,7 @@ def origin_of(place: Sequence[Landmarks]) -> float | None:
     return next((marks.values[0] for marks in place if marks.name == LONGITUDE), None)
 
 
-def elsewhere(grid: Grid, place: Sequence[Landmarks], whose: str) -> dict[str, str]:
+def differences_from(grid: Grid, place: Sequence[Landmarks], whose: str) -> dict[str, str]:
     """By coordinate, how a grid differs from a place. A box may sit anywhere, and a region not."""
     found, theirs = {}, {marks.name.removeprefix(MAP): marks for marks in place}
     unplaced = LONGITUDE not in (marks.name for marks in grid.place)
@@ -151,7 +157,7 @@ def elsewhere(grid: Grid, place: Sequence[Landmarks], whose: str) -> dict[str, s
             apart -= apart[0] if other.name in SPACE else 0
             if not (np.abs(apart) > grid.slack.get(ours.name, 1e-3)).any():
                 continue
-        found[name] = f"{name} {span(ours)}, and {whose} {span(other)}"
+        found[name] = f"{name} {describe_extent(ours)}, and {whose} {describe_extent(other)}"
     return found
 
 
@@ -160,7 +166,7 @@ def _keeps_to_axis(marks: Landmarks | None) -> bool:
     return bool(marks and marks.values[0] == marks.values[2 - EARTH.index(marks.name)])
 
 
-def span(marks: Landmarks) -> str:
+def describe_extent(marks: Landmarks) -> str:
     shown = [f"{value:g}" for value in marks.values if value is not None]
     if len(marks.values) <= 2 or len(shown) < 3:
         return f"is {' and '.join(shown)}"

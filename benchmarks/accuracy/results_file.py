@@ -16,7 +16,7 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
-class Store:
+class ResultsFile:
     """Lines of JSON that are only ever appended, so several runs may share one file."""
 
     def __init__(self, path: Path) -> None:
@@ -25,7 +25,9 @@ class Store:
             file.write(HEADER)
         with path.open("rb") as file:
             if file.read(len(HEADER)) != HEADER:
-                raise InputError(f"{path} is not a results file of this release; name another")
+                raise InputError(
+                    f"{path} is not a results file of this release; pass another file to --results"
+                )
             for line in file:
                 with contextlib.suppress(ValueError):  # a run was killed while it wrote this one
                     self.entries |= json.loads(line)
