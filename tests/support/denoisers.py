@@ -7,7 +7,6 @@ import math
 from types import SimpleNamespace
 
 import numpy as np
-from onnx import ModelProto, helper
 
 from runtime import Calibration, Engine, Spec
 from runtime.backends import graph
@@ -29,6 +28,8 @@ def lenient(*fields, channels=2, **named):
 
 def write_bare_engine(path, spec=SPEC, **extra):
     """An engine file with metadata and no graph."""
+    from onnx import ModelProto, helper  # which would cost every toy process a second
+
     model = ModelProto(ir_version=9)
     helper.set_model_props(model, {KEY: spec.to_json(**extra)})
     path.write_bytes(model.SerializeToString())

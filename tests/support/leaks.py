@@ -30,10 +30,15 @@ def in_use():
 def assert_flat(work, rounds):
     """A leak shows in every period. A pool that grows once, or another process, does not."""
     readings = []
-    for _ in range(1 + PERIODS):  # the first fills the caches
-        for _ in range(rounds):
-            work()
-        readings.append(in_use())
+    gc.collect()
+    gc.freeze()  # or each reading would search all of PyTorch for garbage
+    try:
+        for _ in range(1 + PERIODS):  # the first fills the caches
+            for _ in range(rounds):
+                work()
+            readings.append(in_use())
+    finally:
+        gc.unfreeze()
     for place, growth in zip(("device", "host"), np.diff(readings, axis=0).T, strict=True):
         assert growth.min() < TOLERANCE, f"{place} memory grew by {growth.tolist()} bytes"
 

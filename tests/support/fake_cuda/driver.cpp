@@ -4,7 +4,9 @@
 // touch device memory, and new memory holds NaN. It refuses code that a driver of its version or a
 // GPU of its capability would. Our CUDA kernels run from their own source, a thread at a time,
 // unless `fake_hook_all` is set. Any other kernel goes to the hooks. It says nothing of speed.
+#undef _FORTIFY_SOURCE  // whose longjmp refuses to change stacks
 #include <cuda.h>
+#include <setjmp.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 
@@ -23,8 +25,14 @@ namespace {
 struct Index {
   unsigned x, y, z;
 } blockIdx, blockDim, threadIdx;
-ucontext_t scheduler, *fiber;
-void __syncthreads() { swapcontext(fiber, &scheduler); }
+
+// Each thread of a block is a fiber. They take turns by _longjmp, since swapcontext makes a system
+// call each time.
+jmp_buf scheduler, fibers[1024];
+
+void __syncthreads() {
+  if (!_setjmp(fibers[threadIdx.x])) _longjmp(scheduler, 1);
+}
 
 }  // namespace
 
@@ -120,27 +128,41 @@ CUresult enqueue(CUstream stream, Work work) {
   return CUDA_SUCCESS;
 }
 
+const Work* fiber_work;
+unsigned finished_threads;
+
+// A fiber runs its thread of one block after another.
+void fiber_main() {
+  for (;;) {
+    (*fiber_work)();
+    ++finished_threads;
+    __syncthreads();
+  }
+}
+
+// Runs a thread up to its next barrier. Its fiber is made on first use.
+void resume(unsigned thread) {
+  constexpr size_t kStack = 1 << 15;
+  static std::vector<char> stacks[std::size(fibers)];
+  threadIdx.x = thread;
+  if (_setjmp(scheduler)) return;
+  if (!stacks[thread].empty()) _longjmp(fibers[thread], 1);
+  stacks[thread].resize(kStack);
+  ucontext_t start;
+  getcontext(&start);
+  start.uc_stack = {stacks[thread].data(), 0, kStack};
+  start.uc_link = nullptr;
+  makecontext(&start, fiber_main, 0);
+  setcontext(&start);
+}
+
 // Runs a block's threads in turn up to each barrier, last thread first.
 void run_block_with_barriers(const Work& thread) {
-  constexpr size_t kStack = 1 << 15;
-  static const Work* body;
-  static unsigned finished;
-  static std::vector<char> stacks(1024 * kStack);
-  std::vector<ucontext_t> fibers(blockDim.x);
-  body = &thread;
-  finished = 0;
-  for (unsigned i = 0; i < blockDim.x; ++i) {
-    getcontext(&fibers[i]);
-    fibers[i].uc_stack = {&stacks[i * kStack], 0, kStack};
-    fibers[i].uc_link = &scheduler;
-    makecontext(&fibers[i], +[] { (*body)(), ++finished; }, 0);
+  fiber_work = &thread;
+  for (finished_threads = 0; !finished_threads;) {
+    for (unsigned i = blockDim.x; i-- > 0;) resume(i);
   }
-  while (!finished) {
-    for (unsigned i = blockDim.x; i-- > 0;) {
-      threadIdx.x = i;
-      swapcontext(&scheduler, fiber = &fibers[i]);
-    }
-  }
+  if (finished_threads != blockDim.x) failure = "some threads of a block missed a barrier";
 }
 
 template <class... Types, size_t... I>
