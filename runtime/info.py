@@ -115,7 +115,7 @@ def engine_lines(found: dict[str, Any]) -> Lines:
     if not found["calibrations"]:
         yield (
             "calibration",
-            "none, so steps are fixed and no frame is trusted; run export.calibrate",
+            "none, so steps are fixed and no frame is trusted; run diffusion-rollout calibrate",
         )
     if found["targets"]:
         yield "built for", ", ".join(found["targets"])

@@ -52,7 +52,7 @@ def parse() -> argparse.Namespace:
         "--fno",
         type=Path,
         metavar="FILE",
-        help="a Fourier neural operator to compare with, from benchmarks.fno",
+        help="a Fourier neural operator to compare with, from diffusion-rollout benchmark fno",
     )
     add("--regression", metavar="FILE", help="an engine trained with --loss regression")
     add(
@@ -192,7 +192,7 @@ def open_data(args: argparse.Namespace, model: EngineModel) -> tuple[Data, Data 
     test = source(args.input, args.trajectories, args.test_seed)
     if test is None:
         raise InputError(
-            f"{model.engine.path} was not trained on a system that training.simulate knows; pass "
+            f"{model.engine.path} was not trained on a system that can be simulated here; pass "
             "test data with --input"
         )
     count = min(VALIDATION_TRAJECTORIES, args.trajectories)

@@ -10,7 +10,7 @@ from benchmarks.rollout import table
 Column = tuple[str, Callable[[Json], str]]
 NOT_THE_SAME_SETTINGS = (
     "These ratios compare two models with different settings. To compare runtimes on one model "
-    "with the same settings, use benchmarks.rollout."
+    "with the same settings, use the rollout benchmark."
 )
 
 
