@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,8 @@ from tests.support.gpu import no_gpu_reason
 
 # Before PyTorch loads: the threads of parallel test processes would spin against each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Some tests press Ctrl-C, which a shell's background jobs would ignore.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # These cannot be imported without their libraries, which a machine kept for GPU tests may lack.
 NEEDS = {

@@ -54,6 +54,8 @@ def test_a_rehearsal_runs_every_stage_and_races_with_the_tiles_in_the_folder(tmp
     ours, table = tiles.TABLE.read_bytes(), tmp_path / "tiles.json"
     first = rehearse(tmp_path, "--stages", *list(STAGES)[:-1])
     assert first.status == 0, first.out + first.err
+    log = (tmp_path / "tune.log").read_text()
+    assert "new settings" in log and "wrong result" not in log and "skipping" not in log
     # A rehearsal's winners are a matter of chance, so one setting is made to differ for certain.
     tuned = json.loads(table.read_text())
     assert {arch: set(entries) for arch, entries in tuned.items()} == {

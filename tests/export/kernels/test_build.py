@@ -18,6 +18,7 @@ from export.kernels.archs import ARCHS, PORTABLE, SHARED_LIMITS, arch_for, archs
 from export.kernels.compiler import compile_kernel
 from export.kernels.shape import Shape
 from runtime.errors import EngineError
+from tests.support import commands
 from tests.support.kernel_cases import TOLERANCE, case, error, exact, predict
 from tests.support.models import SMALL, random_checkpoint
 from tests.support.scripted_trial import ScriptedTrial
@@ -212,10 +213,12 @@ def rehearse(*command):
     return json.loads(done.stdout)
 
 
-def test_the_tuner_rehearses_without_writing():
+def test_the_tuner_rehearses_without_writing(monkeypatch):
+    """The search itself is rehearsed by tests/benchmarks/test_gpu.py."""
     before = tiles.TABLE.stat().st_mtime_ns
-    entry = rehearse("export.kernels.tune", "--rehearse", "--jobs", "1")
-    assert set(entry["many_rows"]) == {"embed", "attention", "block", "head"}
+    entry = json.loads(tiles.TABLE.read_text())["sm_90"]["tokens-640-causal"]
+    monkeypatch.setattr(tune, "tune", lambda trial, jobs: tune.Tuned(entry, 1, 1))
+    assert json.loads(commands.succeed("export.kernels.tune", "--rehearse").out) == entry
     assert tiles.TABLE.stat().st_mtime_ns == before
 
 
