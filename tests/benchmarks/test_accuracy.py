@@ -163,7 +163,7 @@ def test_a_speed_up_is_at_equal_accuracy_only_if_every_check_holds(change, equal
     text = markdown.verdict(verdict([ours | change, baseline], change.get("trajectories", 40)))
     assert ("Speed-up at equal accuracy" in text) == equal
     assert "12.0x against paper" in text
-    assert "not the same-settings" in text
+    assert "two models with different settings" in text
 
 
 def test_the_command_builds_every_table_and_times_apart(small, small_onnx, tmp_path, monkeypatch):
@@ -177,11 +177,11 @@ def test_the_command_builds_every_table_and_times_apart(small, small_onnx, tmp_p
     for seed, name in enumerate(["test.npy", "valid.npy"]):
         np.save(name, np.hstack([random_context(spec, 2, seed + 2 * n) for n in range(3)]))
     command = [COMMAND, "--engine=a|b.onnx", "--backend=onnxruntime", "--threads=1", "--fno=fno"]
-    assert "pass --input" in refusal(*command)
+    assert "with --input" in refusal(*command)
     assert "pass --validation" in refusal(*command, "--input=test.npy")
     assert "test trajectories" in refusal(*command, "--input=test.npy", "--validation=test.npy")
     command += ["--input=test.npy", "--validation=valid.npy", "--regression=a|b.onnx"]
-    assert "not the paper's recipe" in refusal(*command, "--baseline=a|b.onnx")
+    assert "not follow the paper's recipe" in refusal(*command, "--baseline=a|b.onnx")
     command += ["--baseline", small_onnx, "--ddim-steps", 1, 2, "--rivals=eager", "--json"]
 
     scored = json.loads(succeed(*command, "--only=scores").out)["systems"][0]["tables"]
@@ -210,7 +210,7 @@ def test_the_same_settings_benchmark_sends_a_one_step_engine_here(small, tmp_pat
     spec = dataclasses.replace(small.spec, ddim_steps=1, ddim_steps_fixed=True, calibrations=())
     dataclasses.replace(small, spec=spec).save(tmp_path / "model.safetensors")
     message = refusal("benchmarks.rollout", "--model", tmp_path / "model.safetensors")
-    assert "benchmarks.accuracy" in message
+    assert "benchmark accuracy" in message
 
 
 def test_the_table_of_shifts_counts_trusted_frames_that_are_wrong(tmp_path):

@@ -122,7 +122,7 @@ def test_all_that_is_not_read_is_listed_with_the_reason(tmp_path):
         "flux": "another grid",
         "case": "text",
         "old": "subfolders",
-        "notes.txt": "not named",
+        "notes.txt": "suffix",
     }
     for flags, expected in (([], reasons), (["--fields=u"], dict.fromkeys([*reasons, "v"], ""))):
         listed, text = report("set", *flags)["data"]["left_out"], succeed(INFO, "set", *flags).out

@@ -101,7 +101,7 @@ def errors_naming(path: Path) -> Iterator[None]:
     except Exception as error:
         cause = " ".join(str(error).split())[:200] or type(error).__name__
         raise InputError(
-            f"cannot read {path}: {cause}. The file may be damaged or incomplete"
+            f"cannot read {path}: {cause}. The file may be damaged or cut short"
         ) from error
 
 

@@ -109,7 +109,7 @@ def explain(variable: Variable, order: Order, evidence: Evidence) -> str:
         return ""
     if len(set(roles)) < len(roles):  # which no flag can say
         return f"{_shape(variable)}, and its axes are read as ({', '.join(order)})."
-    return f"{_shape(variable)}, and is read as {axes_flag(order)}. Pass --axes if that is wrong."
+    return f"{_shape(variable)}, and is read as {axes_flag(order)}. Use that flag to change it."
 
 
 def wrong_grid(variable: Variable, readings: list[Order], spec: Spec) -> InputError:

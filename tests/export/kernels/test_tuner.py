@@ -42,7 +42,7 @@ def test_a_setting_that_the_compiler_refuses_is_skipped_and_mentioned(trial, mon
     assert {(each.tokens, each.stages) for each in choices["embed"]} == {(32, 3), (64, 3), (128, 3)}
     assert any(each.stages == 2 for each in choices["block"])
     skipped = [line for line in capsys.readouterr().err.splitlines() if "skipping" in line]
-    assert len(skipped) == 4
+    assert len(skipped) == sum(each.stages == 2 for each in tiles.candidates("embed"))
     assert all("embed" in line and "stages=2" in line and "race" in line for line in skipped)
 
 
@@ -50,7 +50,8 @@ def test_a_compiler_that_never_answers_costs_only_its_setting(trial, monkeypatch
     ended = threading.Event()
 
     def compile_kernel(kernel, arch):
-        if kernel.source == "layers.embed" and (kernel.constants["TILE"], kernel.stages) == (32, 3):
+        setting = kernel.constants.get("TILE"), kernel.warps, kernel.stages
+        if kernel.source == "layers.embed" and setting == (32, 4, 3):
             ended.wait()
         return CODE
 

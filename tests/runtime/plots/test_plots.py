@@ -35,8 +35,8 @@ def test_a_page_shows_the_forecast_the_truth_and_their_difference(toy):
     forecast, truth = result.frames[0].swapaxes(0, 1), data[0, 3:].swapaxes(0, 1)
     np.testing.assert_array_equal(shown, np.stack([forecast, truth, abs(forecast - truth)], 1))
     curves = {panel.get_title(): panel for panel in panels}
-    for name in ("uncertainty", "step"):
-        drawn = curves[name].patches[0].get_data().values
+    for name, title in (("uncertainty", "uncertainty"), ("step", "step (frames accepted)")):
+        drawn = curves[title].patches[0].get_data().values
         np.testing.assert_array_equal(drawn, getattr(result, name)[0])
     errors = metrics.field_errors(result.frames, data[:, 3:], toy.engine.spec)[0].max(axis=1)
     np.testing.assert_allclose(

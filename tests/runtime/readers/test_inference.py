@@ -141,7 +141,7 @@ def test_three_dimensional_grids_are_refused(data):
 def test_fields_are_matched_by_name_or_named_by_the_user(data):
     dataset(data, "ab").to_netcdf("a.nc")
     named, lone = spec_for(data, "uv"), spec_for(data[:, :, :1], "u")
-    assert "2 channels (u, v), and the file has 2 (a, b)" in refused("a.nc", named)
+    assert "2 channels (u, v), but the file has 2 (a, b)" in refused("a.nc", named)
     np.testing.assert_array_equal(read("a.nc", named, fields="B,a"), data[:, :, ::-1])
     assert suggested("fields", refused("a.nc", lone)) == ["a"]
     np.testing.assert_array_equal(read("a.nc", lone, fields=["b"]), data[:, :, 1:])

@@ -135,7 +135,7 @@ def test_a_quantity_keeps_its_units():
 def test_a_field_of_another_name_and_a_file_that_is_passed_over_are_mentioned():
     model = model_of(globe())
     assert read(globe(), model).notes == ()
-    assert "snow is taken for this engine's rain" in read(globe(name="snow"), model).notes[0]
+    assert "snow is used as this engine's rain" in read(globe(name="snow"), model).notes[0]
     assert "are not read: b.nc" in read(folder(globe(), globe(name="snow")), model).notes[0]
 
 
@@ -282,7 +282,7 @@ def test_levels_are_channels_that_are_matched_by_name():
     ):
         assert_reads(other, model, expected)
     assert_reads(folder(data, pascals.isel(plev=[1, 0])), None, expected[[0, 0]])
-    assert "(u_700, u_850, msl), and the file has 3 (u_500, u_850" in refused(
+    assert "(u_700, u_850, msl), but the file has 3 (u_500, u_850" in refused(
         winds((500, 850)), model
     )
     assert "u_500" in refused(folder(data, winds((500, 850))))

@@ -47,7 +47,7 @@ def test_each_variable_may_have_files_of_its_own():
     assert "has a grid of" in refused("set")
     wind.assign_coords(time=hours(6, first=6)).to_netcdf("set/wind.nc")
     assert (
-        "from 6 to 36 hours since 2001-01-01, and set/rain_1.nc has 1 × 6 frames from 0"
+        "from 6 to 36 hours since 2001-01-01, but set/rain_1.nc has 1 × 6 frames from 0"
         in refused("set", model)
     )
     wind.assign_coords(lat=wind.lat + 10).to_netcdf("set/wind.nc")
