@@ -63,7 +63,7 @@ def explain(error: BaseException) -> tuple[str, int]:
     if isinstance(error, KeyboardInterrupt):
         return f"interrupted{notes}", 128 + signal.SIGINT
     if isinstance(error, MemoryError):
-        remedy = "use a smaller batch, grid or model, or a machine with more"
+        remedy = "use a smaller batch, grid or model, or a machine with more memory"
         return f"error: out of memory; {remedy}{notes}", 1
     if isinstance(error, RolloutError | OSError):
         return f"error: {error}{notes}", 1

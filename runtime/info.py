@@ -1,4 +1,4 @@
-"""Describe an engine or a data file, and say which back ends work on this machine."""
+"""Describe an engine or a data file, and say which kinds of engine this machine can run."""
 
 import argparse
 import dataclasses
@@ -99,19 +99,19 @@ def engine_lines(found: dict[str, Any]) -> Lines:
         )
         yield "channel", text
     yield from sampling_lines(found | meaning)
-    mask = ", causal" * found["causal"]
-    yield "window", f"{found['context']} frames of context, {found['future']} predicted{mask}"
-    fixed = ", which cannot be changed" * found["ddim_steps_fixed"]
-    yield "DDIM steps", f"{found['ddim_steps']}{fixed}"
+    mask = ", with the causal mask" * found["causal"]
+    yield "window", f"predicts {found['future']} frames from the last {found['context']}{mask}"
+    only = ", which cannot be changed" if found["ddim_steps_fixed"] else " by default"
+    yield "DDIM steps", f"{found['ddim_steps']}{only}"
     if found["change_scale"]:
-        yield "predicts", "the change from the last context frame"
+        yield "predicts", "the change from the last known frame"
     for entry in found["calibrations"]:
         text = f"{Calibration(**entry).rule} at {entry['ddim_steps']} DDIM steps"
-        yield "calibration", f"{text}, tolerance {entry['tolerance']:.3g}"
+        yield "calibration", f"{text}, tolerance {entry['tolerance']:.3g} (relative L2 error)"
         if Calibration(**entry).is_outdated:
-            yield "trust", f"none: {Withheld.OLD_CALIBRATION.text}"
+            yield "trust", f"no frame is trusted: {Withheld.OLD_CALIBRATION.text}"
         elif not entry["hindcast_limits"]:
-            yield "trust", f"none: {Withheld.UNCALIBRATED.text}"
+            yield "trust", f"no frame is trusted: {Withheld.UNCALIBRATED.text}"
     if not found["calibrations"]:
         yield (
             "calibration",

@@ -27,17 +27,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--engine",
         default=bundled.DEFAULT,
         metavar="FILE",
-        help="an exported model, or a bundled model's name; default: %(default)s",
+        help=f"a file from `diffusion-rollout export`, or a bundled model: "
+        f"{', '.join(bundled.names())}; default: {bundled.DEFAULT}",
     )
     add(
         "--device",
-        help="cpu or cuda:N; default: cpu for an .onnx engine, otherwise a GPU (one for each MPI "
-        "rank)",
+        help="cpu, or cuda:N for GPU number N; default: cpu for a .onnx engine, else a GPU",
     )
     add(
         "--backend",
         choices=backends.ONNX_BACKENDS,
-        help="the library that runs an .onnx engine; default: openvino if installed",
+        help="the library that runs a .onnx engine; default: openvino on a CPU, if it is installed",
     )
     add(
         "--threads",
@@ -52,14 +52,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="trajectories to forecast at once; default: chosen for the device",
     )
 
-    group = parser.add_argument_group("sampling")
+    group = parser.add_argument_group(
+        "sampling",
+        "The model predicts a window of several frames, K times over. The spread of these samples "
+        "is the uncertainty. The frames whose uncertainty is under τ are accepted, and the next "
+        "window starts from there. The number of frames accepted is the step.",
+    )
     rule, add = group.add_mutually_exclusive_group(), group.add_argument
     rule.add_argument(
         "--tau",
         type=float,
         metavar="T",
-        help="the uncertainty threshold τ: a larger one accepts more frames of each window, which "
-        "is faster; default: from the engine's calibration",
+        help="the threshold τ: a larger one accepts more frames at once; default: as calibrated",
     )
     rule.add_argument(
         "--step",
@@ -72,7 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         default=_core.DEFAULT_SAMPLES,
         metavar="K",
-        help="samples of each window, whose spread is the uncertainty; default: %(default)s",
+        help="samples of each window; default: %(default)s",
     )
     add(
         "--ddim-steps",
@@ -83,8 +87,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--short-windows",
         action=argparse.BooleanOptionalAction,
-        help="save time by predicting fewer frames after a window of which few were accepted "
-        "(causal engines only); default: from the engine's calibration",
+        help="save time by predicting fewer frames after a small step, which only a model trained "
+        "with the causal mask can do; default: as calibrated",
     )
     add(
         "--seed",

@@ -1,4 +1,4 @@
-"""Forecast trajectories. With no flags, run the default model on its bundled start."""
+"""Forecast trajectories from their observed frames. With no options, run a bundled example."""
 
 import argparse
 import json
@@ -9,11 +9,11 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from runtime import Engine, InputError, _core, bundled, cli, extras, files, options, readers
+from runtime import Engine, InputError, Spec, _core, bundled, cli, extras, files, options, readers
 from runtime.engine.controller import DEFAULT_FRAMES
 from runtime.engine.trust import Withheld
 from runtime.plots import PlotData
-from runtime.runs import launch
+from runtime.runs import launch, resuming
 from runtime.runs.ranks import Ranks
 from runtime.runs.run import Run, check_finite
 from runtime.runs.tally import Tally
@@ -33,40 +33,55 @@ def parse_arguments() -> argparse.Namespace:
     parser = cli.parser("runtime.rollout", __doc__)
     add, file = parser.add_argument, dict[str, Any](type=Path, metavar="FILE")
     count = dict[str, Any](type=cli.positive, metavar="N")
-    add("--input", **file, help=readers.HELP)
-    add("--output", **file, help=".npy; or .npz, .h5 or .nc to add uncertainty, step, trusted")
+    add("--input", **file, help=f"the observed frames: {readers.HELP}; default: a bundled example")
+    add(
+        "--output",
+        **file,
+        help=".npy for the frames alone; .npz, .h5 or .nc also hold each frame's uncertainty, "
+        "step, and whether it is trusted",
+    )
     add("--plot", **file, help="draw the first trajectory: .png, .svg, .pdf, or .gif to animate")
-    add("--given", **count, help="how many frames are observed; default: all")
-    add("--frames", **count, default=DEFAULT_FRAMES, help="default: %(default)s")
+    add("--given", **count, help="forecast from the first N frames of the input; default: all")
+    add(
+        "--frames", **count, default=DEFAULT_FRAMES, help="frames to forecast; default: %(default)s"
+    )
     add(
         "--ensemble",
         type=cli.positive,
         default=1,
         metavar="M",
-        help="independent rollouts of each start, with their mean and spread",
+        help="make M forecasts of each trajectory, and save their mean and spread too",
     )
     add = parser.add_mutually_exclusive_group().add_argument
     add("--overwrite", action="store_true", help="replace the output and the plot if they exist")
-    add("--resume", action="store_true", help="go on with the output's unfinished run")
+    add(
+        "--resume",
+        action="store_true",
+        help="go on with a run that was stopped before it finished this output",
+    )
     readers.add_arguments(parser)
     options.add_arguments(parser)
+    parser.set_defaults(engine=None)  # so that a resumed run can use its own
     args = parser.parse_args()
     if args.resume and not args.output:
         parser.error("--resume needs the --output of the run to go on with")
     return args
 
 
-def read_input(args: argparse.Namespace, engine: Engine) -> tuple[readers.Trajectories, str]:
-    """The data, and what to call it."""
-    spec = engine.spec
+def read_input(
+    args: argparse.Namespace, spec: Spec, own_start: Path | None
+) -> tuple[readers.Trajectories, str]:
+    """The data, and what to call it. `own_start` is that of an unfinished run."""
     if args.input:
         return readers.from_arguments(args.input, args, spec), str(args.input)
+    if own_start:
+        return readers.read(own_start, axes="NTCXY"), "the bundled start that began the run"
     system = spec.system or bundled.DEFAULT
     if system in bundled.names() and bundled.start(system).exists():
         start = readers.read(bundled.start(system), axes="NTCXY")
         if start.shape[2:] == spec.frame_shape and start.shape[1] >= spec.context:
             return start, f"the bundled {system} start"
-    raise InputError("no bundled start fits this engine; pass --input")
+    raise InputError("no bundled example fits this engine; pass the observed frames with --input")
 
 
 def prepare_plot(args: argparse.Namespace, run: Run) -> PlotData:
@@ -82,18 +97,21 @@ def advise(args: argparse.Namespace, run: Run, note: str) -> None:
     engine, ddim_steps, notes = run.engine, run.settings.ddim_steps, [note] if note else []
     if ddim_steps not in [entry.ddim_steps for entry in engine.spec.calibrations]:
         fixed = args.tau is None and args.step is None
-        steps = f"it takes fixed steps of {engine.spec.future} and " if fixed else "it "
+        steps = f"takes fixed steps of {engine.spec.future} frames and " if fixed else ""
         notes.append(
-            f"This engine is not calibrated for {ddim_steps} DDIM steps, so {steps}trusts no "
-            "frame. To find τ, run diffusion-rollout calibrate on its checkpoint."
+            f"This engine is not calibrated for {ddim_steps} DDIM steps, so it {steps}trusts no "
+            "frame. Run diffusion-rollout calibrate on its checkpoint, and export it again."
         )
     elif engine.withheld(ddim_steps) == Withheld.OLD_CALIBRATION:
         notes.append(OLD_CALIBRATION)
     if not args.output:
         notes.append("No --output is given, so the frames will not be saved.")
     elif args.ensemble > 1 and args.output.suffix.lower() == ".npy":
-        notes.append("A .npy file holds the members alone; .npz, .h5 and .nc add mean and spread.")
-    if engine.device == "cpu" and not args.device and _core.has_gpu():
+        notes.append(
+            "A .npy file holds only the ensemble's members. For their mean and spread too, "
+            "write .npz, .h5 or .nc."
+        )
+    if engine.device == "cpu" and not (args.device or args.resume) and _core.has_gpu():
         install = extras.install_command("export")
         notes.append(FAST_ENGINE.format(install=install, model=shlex.quote(args.engine)))
     for note in notes:
@@ -114,24 +132,29 @@ def roll_out(args: argparse.Namespace, run: Run, plot_data: PlotData | None) -> 
             return run.roll_out(bar.update, plot_data.add if plot_data else None, leave_out)
 
 
-def report_strays(engine: Engine, tally: Tally) -> None:
-    """Also of those that had lost trust before they strayed."""
+def trajectories(count: int) -> str:
+    return f"{count} {'trajectory' if count == 1 else 'trajectories'}"
+
+
+def warn_of_unfamiliar_frames(engine: Engine, tally: Tally) -> None:
+    """Also in trajectories that had already lost trust for another reason."""
     if failed := tally.withheld.get(Withheld.HINDCAST):
         print(
-            f"In {failed.count} trajectories the model could not forecast the last observed frame "
-            f"from those before it, first in trajectory {failed.first[0][0]}. None of their frames "
-            "is trusted; check the time step, the order of the axes, the units and the physics.",
+            f"In {trajectories(failed.count)} (the first is number {failed.first[0][0]}), the "
+            "model could not forecast the last observed frame from those before it, so no frame "
+            "is trusted there. Check that the input has the time step, the order of axes, the "
+            "units and the physics of the training data.",
             file=sys.stderr,
         )
     if count := tally.strayed.count - (failed.count if failed else 0):
         spec, others = engine.spec, failed.first if failed else []
         places = [place for place in tally.strayed.first if place not in others]
-        where = ", first in trajectory {} before frame {}".format(*places[0]) if places else ""
+        where = " (first in trajectory {} before frame {})".format(*places[0]) if places else ""
         ranges = zip(spec.channels, spec.minimum, spec.maximum, strict=True)
         print(
-            f"In {count} trajectories the context lies far outside the training data "
-            f"({', '.join(f'{name} {low:.3g} to {high:.3g}' for name, low, high in ranges)})"
-            f"{where}. Nothing from there on is trusted; check the input's units.",
+            f"In {trajectories(count)}{where}, values lie far outside the training data "
+            f"({', '.join(f'{name} {low:.3g} to {high:.3g}' for name, low, high in ranges)}). "
+            "No frame from there on is trusted. Check the input's units.",
             file=sys.stderr,
         )
 
@@ -155,6 +178,7 @@ def summarise(args: argparse.Namespace, run: Run, tally: Tally, seconds: float) 
         "withheld": {why.name.lower(): tally.withheld[why].count for why in sorted(tally.withheld)},
         "ranks": run.ranks.size,
         "resumed_frames": tally.resumed_frames,
+        "model_changed": tally.model_changed.count,
         "seconds": seconds,
         "frames_per_second": (tally.frames - tally.resumed_frames) / seconds,
     }
@@ -163,20 +187,23 @@ def summarise(args: argparse.Namespace, run: Run, tally: Tally, seconds: float) 
 def show(summary: dict[str, Any]) -> str:
     ranks = ", on {ranks} ranks" if summary["ranks"] > 1 else ""
     members = " × {ensemble} members" if summary["ensemble"] > 1 else ""
-    rule = "fixed" if summary["tau"] is None else "τ = {tau:.3g}"
+    rule = "fixed" if summary["tau"] is None else "adaptive, τ = {tau:.3g}"
+    total = trajectories(summary["trajectories"] * summary["ensemble"])
     reasons = [
-        f"{count} of {summary['trajectories'] * summary['ensemble']}: {Withheld[name.upper()].text}"
+        f"trust ends in {count} of {total}: {Withheld[name.upper()].text}"
         for name, count in summary["withheld"].items()
     ]
     lines = {
         "engine": "{engine} ({backend})",
         "device": "{device}" + ranks,
         "input": "{input}",
-        "forecast": "{trajectories}" + members + " × {frames} frames, "
-        "{trusted_fraction:.0%} of them trusted",
-        "withheld": f"\n{'':11}".join(f"in {reason}" for reason in reasons),
-        "resumed": summary["resumed_frames"] and "after {resumed_frames} frames",
-        "mean step": "{mean_step:.2f} (" + rule + ")",
+        "forecast": trajectories(summary["trajectories"]) + members + " × {frames} frames",
+        "trusted": f"\n{'':11}".join(["{trusted_fraction:.0%} of the frames", *reasons]),
+        "resumed": summary["resumed_frames"]
+        and "after {resumed_frames} frames"
+        + ", with a new model in {model_changed} of the trajectories"
+        * bool(summary["model_changed"]),
+        "mean step": "{mean_step:.2f} frames accepted from each window (" + rule + ")",
         "speed": "{frames_per_second:.1f} frames per second ({seconds:.2f} s)",
         "output": summary["output"] and "{output}",
         "plot": summary["plot"] and "{plot}",
@@ -185,10 +212,16 @@ def show(summary: dict[str, Any]) -> str:
 
 
 def work(args: argparse.Namespace, ranks: Ranks) -> None:
+    found = resuming.Resumption(args.engine or bundled.DEFAULT)
+    if args.resume:
+        found = ranks.on_leader(lambda: resuming.plan(args.output, args.engine))
+    if found.note:
+        print(found.note, file=sys.stderr)
+    args.engine = str(found.engine)
     engine = options.open_engine(args, ranks)
-    data, source = read_input(args, engine)
+    data, source = read_input(args, resuming.input_spec(engine.spec, found.replaced), found.start)
     keywords = options.sampling(args) | {"given": args.given, "ensemble": args.ensemble}
-    run = Run(engine, data, args.frames, ranks=ranks, **keywords)
+    run = Run(engine, data, args.frames, ranks=ranks, replaced=found.replaced, **keywords)
     plot_data = prepare_plot(args, run) if args.plot else None
 
     started = time.perf_counter()
@@ -202,7 +235,7 @@ def work(args: argparse.Namespace, ranks: Ranks) -> None:
     ranks.gather(None)  # so that a divergence fails all of them at once
     check_finite(tally)
     if ranks.leads:
-        report_strays(engine, tally)
+        warn_of_unfamiliar_frames(engine, tally)
         summary = (
             options.describe(engine) | {"input": source} | summarise(args, run, tally, seconds)
         )

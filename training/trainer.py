@@ -58,9 +58,16 @@ def has_bf16(device: torch.device) -> bool:
 def state_facts(path: Path) -> dict[str, Any]:
     try:
         with safetensors.safe_open(path, "pt") as file:
-            return json.loads((file.metadata() or {})[STATE_KEY])
+            facts = json.loads((file.metadata() or {})[STATE_KEY])
+        version = facts["settings"]["format"]
     except (safetensors.SafetensorError, KeyError, ValueError) as error:
         raise InputError(f"{path} is not a whole training state: {error}") from error
+    if version not in range(1, STATE_FORMAT + 1):
+        raise InputError(
+            f"{path} is in format {version}, and this release resumes formats 1 to {STATE_FORMAT}; "
+            "upgrade diffusion-rollout, or pass --overwrite without --resume to start again"
+        )
+    return facts
 
 
 class Trainer:

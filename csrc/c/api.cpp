@@ -291,7 +291,7 @@ dro_status dro_rollout_advance(dro_rollout* rollout, int32_t until, const dro_ar
 
 dro_status dro_rollout_get_withheld(const dro_rollout* rollout, int32_t* reason,
                                     const char** text) {
-  static_assert(DRO_WITHHELD_OLD_RUN == int(Withheld::old_run) && kWithheldReasons == 7);
+  static_assert(DRO_WITHHELD_OLD_RUN == int(Withheld::old_run) && kWithheldReasons == 8);
   return guarded([&] {
     const Withheld found = required(rollout, "rollout")->core.withheld();
     write_if_given(reason, int32_t(found));

@@ -11,6 +11,7 @@ namespace {
 constexpr char kMagic[8] = {'D', 'R', 'O', 'S', 'T', 'A', 'T', 'E'};
 constexpr uint32_t kStateFormat = 2;
 constexpr size_t kProbeValues = 8;
+constexpr int kLastSavedReason = int(Withheld::old_run);  // a later one needs a new format
 
 // What must not change between saving and restoring.
 struct Settings {
@@ -113,7 +114,7 @@ void Rollout::restore(const char* state, size_t size) {
   std::memcpy(&checksum, state + covered, sizeof checksum);
   if (saved.format != 1 && saved.format != kStateFormat) {
     fail(Fault::input, "the saved rollout has format ", saved.format,
-         ", and this release reads 1 to ", kStateFormat);
+         ", and this release reads 1 to ", kStateFormat, "; upgrade diffusion-rollout");
   }
   if (crc32({state, covered}) != checksum)
     fail(Fault::input, "the saved rollout is truncated or damaged");
@@ -129,9 +130,9 @@ void Rollout::restore(const char* state, size_t size) {
   const auto unknown_reason = [&](int index) {
     FrameReport report;
     std::memcpy(&report, state + sizeof saved + index * sizeof report, sizeof report);
-    return report.withheld < 0 || report.withheld >= kWithheldReasons;
+    return report.withheld < 0 || report.withheld > kLastSavedReason;
   };
-  bool damaged = saved.withheld >= kWithheldReasons || (saved.awaits_hindcast && saved.waiting);
+  bool damaged = saved.withheld > kLastSavedReason || (saved.awaits_hindcast && saved.waiting);
   for (int index = 0; index < spec.future; ++index) damaged |= unknown_reason(index);
   if (damaged || horizon < 1 || horizon > spec.future || saved.held < 0 ||
       saved.held > spec.context || saved.finite < 0 || saved.finite > saved.waiting ||

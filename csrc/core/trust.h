@@ -18,8 +18,9 @@ enum class Withheld : int32_t {
   uncalibrated,
   old_calibration,
   old_run,
+  model_changed,  // only in an unfinished run, so the C interface has no name for it
 };
-constexpr int kWithheldReasons = 7;
+constexpr int kWithheldReasons = 8;
 
 inline const char* describe(Withheld reason) {
   constexpr const char* kTexts[kWithheldReasons] = {
@@ -32,6 +33,7 @@ inline const char* describe(Withheld reason) {
       "an earlier release calibrated the engine; calibrate it again with `diffusion-rollout "
       "calibrate`",
       "an earlier release began the rollout, and did not check its observed frames",
+      "another model began the forecast, so the error of later frames cannot be estimated",
   };
   return kTexts[int(reason)];
 }

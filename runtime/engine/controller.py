@@ -67,6 +67,8 @@ class Engine:
         self.kind = file.kind
         self.spec = Spec.of(file)
         self.sha256 = hashlib.sha256(file.data).hexdigest()
+        self.file_bytes = file.data  # for an unfinished run to keep, whatever becomes of the file
+        self._backend_choice = backend
         self.threads = (
             backends.default_threads()
             if threads is None
@@ -88,6 +90,11 @@ class Engine:
         if any(entry.is_outdated for entry in self.spec.calibrations):
             text = f"{self.path} trusts no frame: {Withheld.OLD_CALIBRATION.text}"
             warnings.warn(text, OldCalibrationWarning, stacklevel=2)
+
+    def with_file(self, path: str | Path) -> "Engine":
+        """Another engine, opened as this one was."""
+        choice, threads, capture = self._backend_choice, self.threads, self._capture
+        return Engine(path, self.device, backend=choice, threads=threads, capture=capture)
 
     @property
     def _network(self) -> _core.Engine:

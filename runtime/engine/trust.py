@@ -22,6 +22,7 @@ class Withheld(enum.IntEnum):
     UNCALIBRATED = 4
     OLD_CALIBRATION = 5
     OLD_RUN = 6
+    MODEL_CHANGED = 7
 
     @property
     def text(self) -> str:

@@ -28,7 +28,9 @@ GRACE_SECONDS = 3.0  # for the other ranks to fail in the same way
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--no-mpi", action="store_true", help="run alone, although mpiexec or srun started this"
+        "--no-mpi",
+        action="store_true",
+        help="do not share the work with the other processes that mpiexec or srun started",
     )
 
 
@@ -85,7 +87,7 @@ def gpu_of(local_rank: int) -> str:
 
 @contextmanager
 def joined(args: argparse.Namespace) -> Iterator[Ranks]:
-    """The ranks with these arguments. Only the first speaks, until one of them fails."""
+    """The ranks with these arguments. Only the first prints, until one of them fails."""
     size = 1 if args.no_mpi else launched_size()
     ranks = ALONE if size in (0, 1) else _connect(size, args)
     failing = Ranks(ranks.comm.Dup()) if ranks.size > 1 else None
@@ -103,23 +105,26 @@ def joined(args: argparse.Namespace) -> Iterator[Ranks]:
 
 def _connect(size: int | None, args: argparse.Namespace) -> Ranks:
     """A first rank that knows of no others may run alone: any others know better, and refuse."""
-    alone = "or pass --no-mpi if each has work of its own"
+    alone = "or pass --no-mpi if each process has its own input and output"
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:  # the second where it finds no MPI library
         if size is None:
             return ALONE
+        remedy = "load the launcher's MPI library (on a cluster, with `module load`)"
+        if isinstance(error, ImportError):
+            remedy = f"run {extras.install_command('mpi')}"
         raise InputError(
-            f"this is one of {size} or more ranks, which need mpi4py to share the work "
-            f"({str(error).partition(chr(10))[0]}); run {extras.install_command('mpi')}, {alone}"
+            f"mpiexec or srun started {size} or more processes, which need mpi4py to share the "
+            f"work ({str(error).partition(chr(10))[0]}); {remedy}, {alone}"
         ) from error
     world = MPI.COMM_WORLD
     if world.size == 1 and size is None:
         return ALONE
     if world.size == 1:
         raise InputError(
-            f"the launcher started {size} or more ranks, and MPI sees only this one. Use the "
-            f"mpiexec of mpi4py's own MPI, or srun --mpi=pmix or pmi2; {alone}"
+            f"mpiexec or srun started {size} or more processes, but MPI sees only this one. Use "
+            f"the mpiexec of the MPI library that mpi4py loads, or srun --mpi=pmix or pmi2; {alone}"
         )
     node: Any = world.Split_type(MPI.COMM_TYPE_SHARED)
     allowed = node.allgather(sorted(os.sched_getaffinity(0)))

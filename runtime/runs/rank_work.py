@@ -23,15 +23,21 @@ class RankWork:
     def __init__(
         self,
         contexts: Trajectories,
+        context_frames: int,
         contents: Contents,
         rows: range,
         writer: Writer | None,
         watch: Watcher | None,
         progress: Callable[[int], object],
         withheld: Withheld = Withheld.NONE,
+        is_successor: bool = False,
     ) -> None:
-        """`withheld` is a reason to trust none of the frames that are still to come."""
-        self.withheld = withheld
+        """`withheld` is a reason to trust none of the frames that are still to come.
+
+        `is_successor` says that another model began the run.
+        """
+        self.withheld, self.is_successor = withheld, is_successor
+        self.context_frames = context_frames
         self.contents, self.rows, self.writer = contents, rows, writer
         self.watch, self.progress = watch, progress
         self.context_of = functools.lru_cache(1)(contexts.__getitem__)  # which members share
@@ -50,10 +56,12 @@ class RankWork:
             record = self._stored(row)
             if record.done == self.contents.frames:
                 continue
+            if self.is_successor:
+                record = record.handed_to_successor()
             start, member = divmod(row, self.contents.members)
             context = self.context_of(start)
             if self.writer and record.done:
-                latest = self.writer.read("frames", row, range(record.done)[-len(context) :])
+                latest = self.writer.read("frames", row, range(record.done)[-self.context_frames :])
                 context = np.concatenate([context, latest])
             self.running[row] = record
             carried = record.gathered, record.horizon, self.withheld or record.withheld

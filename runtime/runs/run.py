@@ -1,13 +1,13 @@
 """A run from an input to an output file: in flat memory, on any number of ranks, and resumable."""
 
-import dataclasses
 import functools
 import hashlib
 import json
 import math
 import operator
 import os
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -17,21 +17,32 @@ import numpy as np
 from runtime import bundled, readers
 from runtime.engine.arguments import first_frame, read_frames_and_seed, whole_number
 from runtime.engine.controller import DEFAULT_FRAMES, Engine, describe_divergence
+from runtime.engine.spec import Spec
 from runtime.engine.trust import Withheld
 from runtime.errors import DivergedError, InputError
 from runtime.readers import Trajectories
-from runtime.runs import ensembles
+from runtime.runs import ensembles, resuming
 from runtime.runs.rank_work import RankWork, Watcher
 from runtime.runs.ranks import ALONE, Ranks
 from runtime.runs.tally import Tally
-from runtime.writers import Contents, Labels, Unfinished, Writer
+from runtime.writers import Contents, Labels, Sources, Unfinished, Writer
 from runtime.writers.contents import BLOCK_VALUES, OF_ROLLOUTS
+from runtime.writers.journal import Journal
+from runtime.writers.numpy_files import model_change_file
 from runtime.writers.unfinished import FORMAT
 
 OLD_RUN = (
-    "An earlier release began {output}, with no hindcast. The frames that are added now are not "
-    "trusted, and do not rely on the `trusted` of those that it wrote."
+    "An earlier release began {output}, and did not check that the input suits the model. The "
+    "frames that are added now are not trusted. Do not rely on `trusted` for the earlier ones."
 )
+MODEL_CHANGED = (
+    "{output} was begun with the bundled model {old} of an earlier release, which has since been "
+    "replaced. Its frames so far are kept, and today's {new} predicts the rest. No frame that "
+    "follows one from the old model is trusted. For each trajectory, `model_changed_at` in "
+    "{record} gives the first frame from the new model."
+)
+# What must be as before when a successor takes over. The other settings depend on the model.
+KEPT_BY_SUCCESSOR = ("input", "given", "frames", "ensemble", "seed")
 
 
 def forecast(
@@ -46,13 +57,21 @@ def forecast(
     progress: Callable[[int], object] | None = None,
     **keywords: Any,
 ) -> Tally:
-    """Write what `python -m runtime.rollout` would, with keywords that mirror its flags.
+    """Write what `diffusion-rollout rollout` would, with keywords that mirror its flags.
 
     `data` is anything in host memory or in files that `Engine.rollout` takes. The ranks of `comm`,
     an mpi4py communicator, share the work, and all must make this call.
     """
-    run = Run(engine, data, frames, ranks=Ranks(comm), **keywords)
-    with run.writing(Path(output), overwrite, resume):
+    ranks, path, found = Ranks(comm), Path(output), resuming.Resumption(engine.path)
+    if resume:
+        found = ranks.on_leader(lambda: resuming.plan(path, engine.path, engine.sha256))
+    if found.note:  # a bundled model has been replaced, and the run has a copy of the old one
+        engine = engine.with_file(found.engine)
+        warnings.warn(found.note, stacklevel=2)
+    run = Run(engine, data, frames, ranks=ranks, replaced=found.replaced, **keywords)
+    with run.writing(path, overwrite, resume) as note:
+        if found.replaced:
+            warnings.warn(note, stacklevel=2)
         tally = run.roll_out(progress)
     check_finite(tally)
     return tally
@@ -60,7 +79,7 @@ def forecast(
 
 def check_finite(tally: Tally) -> None:
     if tally.diverged.count:
-        rest = f"\n{tally.output} holds the rest, with NaN from each failure on"
+        rest = f"\nThe forecasts are in {tally.output}, with NaN from each failure onwards"
         cause = describe_divergence(tally.diverged.first, tally.diverged.count)
         raise DivergedError(cause + (rest if tally.output else ""))
 
@@ -79,31 +98,36 @@ class Run:
         seed: int = 0,
         batch: int | None = None,
         ranks: Ranks = ALONE,
+        replaced: bundled.ReleasedModel | None = None,
         **sampling: Any,
     ) -> None:
-        data = readers.read(data, engine.spec) if readers.is_xarray(data) else data
+        """`replaced` is the model that began the run, if `engine` is its successor."""
+        self._replaced = replaced
+        self._input_spec = spec = resuming.input_spec(engine.spec, replaced)
+        data = readers.read(data, spec) if readers.is_xarray(data) else data
         if np.ma.is_masked(data):
             raise InputError("the input has masked values; the model needs one in every cell")
         data = data if isinstance(data, Trajectories) else np.asarray(data)
-        first_frame(data.shape, engine.spec, given)
+        first_frame(data.shape, spec, given)
         self.engine, self.ranks, self.batch, self.sampling = engine, ranks, batch, sampling
         self._frames, self.seed = read_frames_and_seed(frames, seed)
         self.settings = engine.settings(**sampling)
         self._members = whole_number("ensemble", ensemble, 1, ensembles.MAX_MEMBERS)
         self._given = given
         self._unfinished: Unfinished | None = None
-        self._take(readers.wrap(data if data.ndim == 5 else data[None]).matched_to(engine.spec))
+        self._take(readers.wrap(data if data.ndim == 5 else data[None]).matched_to(spec))
 
     def _take(self, data: Trajectories) -> None:
-        spec = self.engine.spec
-        first = first_frame(data.shape, spec, self._given)
-        self.data, self.given = data, first + spec.context
-        self.contexts = data.view(time=slice(first, self.given))
+        spec = self._input_spec
+        self.data, self.given = data, first_frame(data.shape, spec, self._given) + spec.context
         self.contents = Contents(len(data), self._members, self._frames, spec.frame_shape)
         self.rows = self.ranks.share(self.contents.rows)
         choices = self.given, self._frames, self._members, self.seed, self.settings
         run = self.engine.describe_run(data, *choices)
         self.labels = Labels.of(data.view(time=slice(self.given)), spec, run)
+
+    def _contexts(self, spec: Spec) -> Trajectories:
+        return self.data.view(time=slice(max(self.given - spec.context, 0), self.given))
 
     @contextmanager
     def writing(self, output: Path, overwrite: bool, resume: bool) -> Iterator[str]:
@@ -111,28 +135,31 @@ class Run:
         if overwrite and resume:
             raise InputError("a run is either resumed or overwritten; choose one")
         unfinished, inputs = Unfinished(output), [*self.data.paths, self.engine.path]
+        start = next((path for path in self.data.paths if bundled.name_of(path)), None)
+        released = bundled.released(self.engine.sha256)
+        name = bundled.name_of(self.engine.path) or (released.successor if released else None)
+        sources = Sources(self.engine.file_bytes, name, start)
 
-        earlier = resume and not self.ranks.on_leader(unfinished.has_hindcasts)
-        if earlier:
+        version = self.ranks.on_leader(unfinished.first_format) if resume else FORMAT
+        if version == 1:
             self._take(self.data.as_release_0_3())
 
         def prepare(contexts: int) -> str:
-            identity = self._identity(contexts, self.labels, 1 if earlier else FORMAT)
+            identity = self._identity(contexts, version)
             if stored := resume and unfinished.stored():
-                if bundled.replaces(self.engine.path, checksum := str(stored["run"].get("engine"))):
-                    identity = self._earlier_identity(contexts, checksum)
-                unfinished.check_resumable(stored, identity)
-                return OLD_RUN.format(output=output) if earlier else ""
+                return self._go_on(unfinished, stored, identity, sources)
             discarded = unfinished.has_work()
-            unfinished.begin(self.contents, self.labels, identity, overwrite)
+            unfinished.begin(self.contents, self.labels, identity, sources, overwrite)
             if resume:
                 return f"{output} has no unfinished run, so this one starts from the beginning."
             return f"The unfinished run of {output} is discarded." if discarded else ""
 
         with ExitStack() as stack:
-            claim = unfinished.claimed(self.contents, overwrite, resume, inputs)
+            claim = unfinished.claimed(self.contents, sources, overwrite, resume, inputs)
             self.ranks.on_leader(lambda: stack.enter_context(claim))
-            contexts = self._digest_contexts()
+            contexts = self._digest_contexts(self._input_spec)
+            if self._replaced:  # a successor may read more frames, which must have no bad values
+                self._digest_contexts(self.engine.spec)
             note = self.ranks.on_leader(lambda: prepare(contexts))
             self._unfinished = unfinished
             try:
@@ -140,12 +167,51 @@ class Run:
             except BaseException as error:
                 if unfinished.has_work():
                     error.add_note(
-                        f"{unfinished.folder.name} keeps the work so far; "
+                        f"{unfinished.folder.name} holds the work so far; "
                         "repeat the command with --resume to go on"
                     )
                 raise
             finally:
                 self._unfinished = None
+
+    def _go_on(
+        self,
+        unfinished: Unfinished,
+        stored: Mapping[str, Any],
+        identity: dict[str, Any],
+        sources: Sources,
+    ) -> str:
+        """Refuse an unfinished run that differs from this one. Returns a note for the user."""
+        output, replaced = unfinished.output, self._replaced
+        if replaced and "model_change" not in stored:
+            unfinished.check_resumable(stored, {key: identity[key] for key in KEPT_BY_SUCCESSOR})
+            self._check_successors_context(unfinished)
+            change = {"replaced_engine_sha256": stored["run"]["engine"]} | {
+                f"successor_{key}": value
+                for key, value in self.labels.run.items()
+                if key not in ("source", *KEPT_BY_SUCCESSOR)
+            }
+            stored = {**stored, "run": identity, "model_change": change}
+        unfinished.check_resumable(stored, identity)
+        unfinished.go_on(stored, sources)
+        notes = [OLD_RUN.format(output=output)] if unfinished.first_format() == 1 else []
+        if replaced:
+            record = model_change_file(output) if output.suffix.lower() == ".npy" else output
+            names = {"old": replaced.name, "new": replaced.successor}
+            notes.insert(0, MODEL_CHANGED.format(output=output, record=record, **names))
+        return "\n".join(notes)
+
+    def _check_successors_context(self, unfinished: Unfinished) -> None:
+        needed, frames = self.engine.spec.context, self.contents.frames
+        records = Journal.records(unfinished.journal, self.contents.rows)
+        least = min((record.done for record in records if record.done < frames), default=needed)
+        if self.given + least < needed:
+            raise InputError(
+                f"cannot resume {unfinished.output}: the bundled model that began it has been "
+                f"replaced by one that forecasts from {needed} frames, and some trajectories have "
+                f"only {self.given + least}. Pass the old model's file as --engine (CHANGELOG.md "
+                "says how to get it)"
+            )
 
     def roll_out(
         self,
@@ -159,13 +225,22 @@ class Run:
         """
         unfinished, contents, ranks = self._unfinished, self.contents, self.ranks
         if not unfinished:
-            self._digest_contexts()  # which finds bad values before the work
+            self._digest_contexts(self.engine.spec)  # which finds bad values before the work
         with Writer(unfinished, contents) if unfinished else nullcontext() as writer:
             live = None if writer else watch
-            old = unfinished and not unfinished.has_hindcasts()
-            withheld = Withheld.OLD_RUN if old else Withheld.NONE
+            spec, withheld = self.engine.spec, Withheld.NONE
+            if unfinished and unfinished.first_format() == 1:
+                withheld = Withheld.MODEL_CHANGED if self._replaced else Withheld.OLD_RUN
             work = RankWork(
-                self.contexts, contents, self.rows, writer, live, progress or int, withheld
+                self._contexts(spec),
+                spec.context,
+                contents,
+                self.rows,
+                writer,
+                live,
+                progress or int,
+                withheld,
+                is_successor=bool(self._replaced),
             )
             work.count_earlier_work()
             if resumed:
@@ -176,13 +251,13 @@ class Run:
         for part in ranks.gather(work.tally):
             tally.add(part)
         if unfinished:
-            self._go_over(unfinished, watch)
+            self._add_ensembles_and_plot(unfinished, watch)
             diverged = bool(tally.diverged.count)
             tally.output = ranks.on_leader(lambda: unfinished.publish(contents, diverged))
         return tally
 
-    def _go_over(self, unfinished: Unfinished, watch: Watcher | None) -> None:
-        """What needs frames that other ranks or earlier attempts may have written."""
+    def _add_ensembles_and_plot(self, unfinished: Unfinished, watch: Watcher | None) -> None:
+        """These need frames that other ranks or earlier attempts may have written."""
         with Writer(unfinished, self.contents) as writer:
             if "ensemble_mean" in writer.places:
                 for start in self.ranks.share(self.contents.starts):
@@ -192,29 +267,21 @@ class Run:
                     watch(times.start, {name: writer.read(name, 0, times) for name in OF_ROLLOUTS})
         self.ranks.gather(None)
 
-    def _identity(self, contexts: int, labels: Labels, version: int) -> dict[str, Any]:
+    def _identity(self, contexts: int, version: int) -> dict[str, Any]:
         """All that the output depends on. Files count by content, so they may be moved."""
-        read = json.dumps([contexts, labels.of_input(version)], sort_keys=True)
-        found = {**labels.run, "input": hashlib.sha256(read.encode()).hexdigest()}
+        read = json.dumps([contexts, self.labels.of_input(version)], sort_keys=True)
+        found = {**self.labels.run, "input": hashlib.sha256(read.encode()).hexdigest()}
         del found["source"]
         found["engine"] = found.pop("engine_sha256")
         return found
 
-    def _earlier_identity(self, contexts: int, checksum: str) -> dict[str, Any]:
-        """With a bundled model's earlier file, which stated no time step or spacing."""
-        spec = dataclasses.replace(self.engine.spec, time_step=None, spacing=())
-        given, run = (
-            self.data.view(time=slice(self.given)),
-            {**self.labels.run, "engine_sha256": checksum},
-        )
-        return self._identity(contexts, Labels.of(given, spec, run), 1)
-
-    def _digest_contexts(self) -> int:
+    def _digest_contexts(self, spec: Spec) -> int:
         """The ranks share the reading, and the sum does not depend on their number."""
-        size = max(BLOCK_VALUES // math.prod(self.contexts.shape[1:]), 1)
+        contexts = self._contexts(spec)
+        size = max(BLOCK_VALUES // math.prod(contexts.shape[1:]), 1)
         total = 0
-        for block in self.ranks.share(math.ceil(len(self.contexts) / size)):
+        for block in self.ranks.share(math.ceil(len(contexts) / size)):
             digest = hashlib.sha256(block.to_bytes(8))
-            digest.update(self.contexts[block * size : (block + 1) * size].data)
+            digest.update(contexts[block * size : (block + 1) * size].data)
             total ^= int.from_bytes(digest.digest())
         return functools.reduce(operator.xor, self.ranks.gather(total))

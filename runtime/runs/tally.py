@@ -32,6 +32,7 @@ class Tally:
     advance: int = 0  # the sum of the windows' steps
     strayed: Occurrences = field(default_factory=Occurrences)
     diverged: Occurrences = field(default_factory=Occurrences)
+    model_changed: Occurrences = field(default_factory=Occurrences)  # where a successor took over
     output: Path | None = None  # which has another name if a trajectory diverged
     # For each reason, the trajectories whose trust it ended, and their first untrusted frames.
     withheld: dict[Withheld, Occurrences] = field(default_factory=dict)
@@ -54,6 +55,8 @@ class Tally:
         for occurrences, frame in (self.strayed, record.strayed), (self.diverged, record.diverged):
             if frame != NEVER:
                 occurrences.add(1, [(row, frame)])
+        if record.successor_from:
+            self.model_changed.add(1, [(row, record.successor_from - 1)])
         if record.withheld:
             ended = self.withheld.setdefault(Withheld(record.withheld), Occurrences())
             ended.add(1, [(row, record.trusted)])

@@ -8,7 +8,7 @@ from runtime.writers.contents import Contents
 from runtime.writers.formats import SUFFIXES
 from runtime.writers.journal import Record
 from runtime.writers.labels import Labels
-from runtime.writers.unfinished import Unfinished
+from runtime.writers.unfinished import Sources, Unfinished
 from runtime.writers.writer import Writer
 
-__all__ = ["SUFFIXES", "Contents", "Labels", "Record", "Unfinished", "Writer"]
+__all__ = ["SUFFIXES", "Contents", "Labels", "Record", "Sources", "Unfinished", "Writer"]

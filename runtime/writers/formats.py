@@ -6,6 +6,7 @@ from typing import BinaryIO, Protocol
 
 from runtime.writers.contents import Contents
 from runtime.writers.labels import Labels
+from runtime.writers.model_change import ModelChange
 from runtime.writers.numpy_files import Npy, Npz
 
 SUFFIXES = (".npy", ".npz", ".h5", ".nc")
@@ -19,6 +20,9 @@ class Format(Protocol):
 
     def seal(self, file: BinaryIO, contents: Contents, offsets: Offsets) -> None:
         """Make the filled file readable. After a crash this is done again."""
+
+    def add_model_change(self, path: Path, change: ModelChange, output: Path) -> None:
+        """To the sealed file at `path`, which is about to be renamed to `output`."""
 
 
 def format_of(path: Path) -> Format:

@@ -1,21 +1,24 @@
 """How far each trajectory has come: a table of records that are overwritten in place.
 
-A record and the frames that it vouches for make a `State`, so the journal holds no frames, and does
+A record and the frames that it counts make a `State`, so the journal holds no frames, and does
 not depend on who wrote what. It has a record for each row, and then one for each start's ensemble.
 """
 
+import contextlib
 import struct
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from runtime.engine.stream import Piece
+from runtime.engine.trust import Withheld
 from runtime.writers.shared_file import SharedFile
 
 SIZE = 64  # of a record, which so never crosses a disk's sector
-BODY = struct.Struct("<IfIIIIii16xI8x")  # its own CRC-32 follows
+BODY = struct.Struct("<IfIIIIii16xII4x")  # its own CRC-32 follows
 NEVER = -1
 
 
@@ -29,6 +32,14 @@ class Record(NamedTuple):
     strayed: int = NEVER  # the first frame whose context had strayed
     diverged: int = NEVER  # the first frame that is not finite
     withheld: int = 0  # why its last frame is not trusted
+    successor_from: int = 0  # 1 + the first frame that a successor model predicts, or 0
+
+    def handed_to_successor(self) -> Self:
+        """Its calibration says nothing of a forecast that goes on from another model's frames."""
+        if self.successor_from:
+            return self
+        withheld = self.withheld or (Withheld.MODEL_CHANGED if self.done else Withheld.NONE)
+        return self._replace(successor_from=self.done + 1, horizon=0, withheld=withheld)
 
     def after(self, piece: Piece) -> Self:
         done, state = piece.time + len(piece.frames), piece.state
@@ -59,6 +70,11 @@ class Journal(SharedFile):
     def is_blank(path: Path) -> bool:
         with path.open("rb") as file:
             return not any(block.strip(b"\0") for block in iter(lambda: file.read(2**20), b""))
+
+    @classmethod
+    def records(cls, path: Path, count: int) -> Iterator[Record]:
+        with contextlib.closing(cls(path)) as journal:
+            yield from map(journal.__getitem__, range(count))
 
     def __getitem__(self, index: int) -> Record:
         """One that is blank or damaged starts again, and comes to the same frames."""

@@ -13,6 +13,7 @@ import numpy as np
 from runtime.readers.formats import HDF5_SIGNATURE
 from runtime.readers.formats.hdf5_files import BOOKKEEPING
 from runtime.readers.layout.roles import CHANNEL, TRAJECTORY
+from runtime.writers import model_change
 from runtime.writers.axes import NAME, START, Axes, Series
 from runtime.writers.contents import BLOCK_VALUES, OF_ENSEMBLES, Array, Contents
 from runtime.writers.labels import Labels
@@ -40,6 +41,12 @@ class NetCdf:
 
     def seal(self, file: BinaryIO, contents: object, offsets: object) -> None:
         file.write(HDF5_SIGNATURE)
+
+    def add_model_change(self, path: Path, change: model_change.ModelChange, output: Path) -> None:
+        with h5netcdf.File(path, "r+") as file:
+            file.attrs.update(_attributes(change.attributes))
+            added = file.create_variable(model_change.NAME, (TRAJECTORY,), data=change.first_frames)
+            added.attrs["long_name"] = model_change.MEANING
 
 
 def _add_series(file: Any, series: Series, shape: list[int]) -> None:

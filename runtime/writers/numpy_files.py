@@ -1,6 +1,7 @@
 """.npy and .npz files, whose arrays are filled in any order."""
 
 import io
+import json
 import os
 import zipfile
 from collections.abc import Mapping
@@ -9,6 +10,8 @@ from typing import Any, BinaryIO
 
 from numpy.lib import format as npy
 
+from runtime import files
+from runtime.writers import model_change
 from runtime.writers.contents import Array, Contents
 from runtime.writers.labels import Labels
 
@@ -23,6 +26,16 @@ class Npy:
 
     def seal(self, file: BinaryIO, contents: Contents, offsets: object) -> None:
         file.write(_header(contents.arrays["frames"]))
+
+    def add_model_change(self, path: Path, change: model_change.ModelChange, output: Path) -> None:
+        """In a file beside it, since a .npy file holds one array."""
+        record = {**change.attributes, model_change.NAME: change.first_frames.tolist()}
+        with files.replacing(model_change_file(output)) as draft:
+            draft.write_text(json.dumps(record))
+
+
+def model_change_file(output: Path) -> Path:
+    return Path(f"{output}.model-change.json")
 
 
 class Npz:
@@ -46,6 +59,13 @@ class Npz:
                     for done in range(0, array.nbytes, BLOCK_BYTES):
                         member.write(target.next_block(min(BLOCK_BYTES, array.nbytes - done)))
         file.truncate()
+
+    def add_model_change(self, path: Path, change: model_change.ModelChange, output: Path) -> None:
+        with (
+            zipfile.ZipFile(path, "a") as archive,
+            archive.open(_entry(model_change.NAME), "w", force_zip64=True) as member,
+        ):
+            npy.write_array(member, change.first_frames)
 
 
 class _Around:

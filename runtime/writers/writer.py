@@ -18,14 +18,16 @@ COMMIT_SECONDS = 1.0
 
 
 class Writer:
-    """Records reach the journal only after the frames that they vouch for have reached the disk.
+    """Records reach the journal only after the frames that they count have reached the disk.
 
     A thread of its own waits for the disk, so neither the sink nor the next window does.
     """
 
     def __init__(self, unfinished: Unfinished, contents: Contents) -> None:
         if not (stored := unfinished.stored()):
-            raise InputError(f"{unfinished.folder} is not there; the ranks must share its disk")
+            raise InputError(
+                f"{unfinished.folder} is not there; all ranks must see the same file system"
+            )
         self.contents, self.journal = contents, Journal(unfinished.journal)
         self._files = [SharedFile(unfinished.data), SharedFile(unfinished.rest)]
         self.places = {

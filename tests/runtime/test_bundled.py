@@ -1,6 +1,5 @@
 """The trained models that ship with the package."""
 
-import hashlib
 import json
 import tarfile
 
@@ -132,14 +131,14 @@ def test_a_run_that_release_0_3_began_on_a_bundled_model_goes_on_untrusted():
     )
     run = succeed(*flags, "--output=out.npy", "--resume", "--json")
     summary = json.loads(run.out)
-    assert (summary["resumed_frames"], summary["withheld"]) == (4, {"old_run": 1})
+    assert (summary["resumed_frames"], summary["withheld"]) == (4, {"model_changed": 1})
     assert "An earlier release began" in run.err
     succeed(*flags, "--output=new.npy")
-    np.testing.assert_allclose(np.load("out.npy"), np.load("new.npy"), atol=1e-5)
+    assert metrics.relative_l2(np.load("out.npy"), np.load("new.npy")) < 0.01
 
 
 def test_the_models_stay_small():
-    assert sum(path.stat().st_size for path in bundled.FOLDER.iterdir()) < 32e6
+    assert sum(path.stat().st_size for path in bundled.FOLDER.iterdir()) < 24e6
 
 
 def test_the_first_releases_model_still_runs_the_papers_recipe():
@@ -150,25 +149,11 @@ def test_the_first_releases_model_still_runs_the_papers_recipe():
     assert models.load(PAPER).model.config.mask == "full"
 
 
-@pytest.mark.parametrize(
-    ("name", "digest"),
-    [("gray-scott-0.2", "8513f0ac06743740"), ("turbulent-layer-0.2", "b077834bb51b3643")],
-)
-def test_replaced_engines_stay_as_they_were_for_the_rollouts_saved_with_them(name, digest):
-    assert hashlib.sha256(bundled.resolve(name).read_bytes()).hexdigest().startswith(digest)
-    summary = json.loads(succeed("runtime.rollout", f"--engine={name}", "--frames=2", "--json").out)
-    assert name.removesuffix("-0.2") in summary["input"]
-
-
 def test_the_gray_scott_model_keeps_the_spectrum_that_plain_distillation_loses():
     data = simulate("gray-scott", trajectories=3, seed=2027, frames=34)
-    kept, plain = (
-        metrics.spectrum_distance(
-            Engine(name).rollout(data, 30, given=4).frames, data[:, 4:], data[:, :4]
-        ).mean()
-        for name in ("gray-scott", "gray-scott-0.2")
-    )
-    assert kept < 0.75 * plain
+    frames = Engine("gray-scott").rollout(data, 30, given=4).frames
+    # A model that was distilled plainly gives 0.535 here.
+    assert metrics.spectrum_distance(frames, data[:, 4:], data[:, :4]).mean() < 0.4
 
 
 def test_openvino_keeps_the_frames_and_the_uncertainty_of_fp32():

@@ -73,7 +73,7 @@ def test_a_calibrated_step_and_a_predicted_change_are_shown(small, tmp_path):
     spec = dataclasses.replace(small.spec, calibrations=(calibration,), change_scale=0.25)
     text = succeed(INFO, write_bare_engine(tmp_path / "e.onnx", spec)).out
     assert "fixed steps of 2 (which beat τ = 0.5 with short windows)" in text
-    assert "the change from the last context frame" in text
+    assert "the change from the last known frame" in text
 
 
 def test_data_is_described_with_its_problems(small_onnx):

@@ -49,7 +49,10 @@ def test_the_output_is_what_the_engine_returns(flags, small_onnx, start):
 
 
 def test_it_says_when_there_is_no_tau(flags):
-    assert "fixed steps of 3 and trusts no frame" in succeed(ROLLOUT, *flags, "--ddim-steps=2").err
+    assert (
+        "fixed steps of 3 frames and trusts no frame"
+        in succeed(ROLLOUT, *flags, "--ddim-steps=2").err
+    )
     assert "not calibrated" not in succeed(ROLLOUT, *flags).err
 
 
@@ -136,7 +139,7 @@ def test_a_diverged_forecast_fails_and_is_kept_under_another_name(flags, start, 
 
 
 def test_the_bundled_start_is_not_forced_on_another_grid(small_onnx):
-    assert "pass --input" in refusal(ROLLOUT, "--engine", small_onnx)
+    assert "with --input" in refusal(ROLLOUT, "--engine", small_onnx)
 
 
 def test_an_engine_gets_the_start_of_its_own_system(toy, tmp_path, monkeypatch):
@@ -146,7 +149,7 @@ def test_an_engine_gets_the_start_of_its_own_system(toy, tmp_path, monkeypatch):
     run = succeed(ROLLOUT, "--engine=waves.onnx", "--frames=2", "--output=out.npy")
     assert "the bundled waves start" in run.out
     np.testing.assert_array_equal(np.load("out.npy"), toy.engine.rollout(toy.start, 2).frames)
-    assert "pass --input" in refusal(ROLLOUT, "--engine=toy.onnx")
+    assert "with --input" in refusal(ROLLOUT, "--engine=toy.onnx")
 
 
 def test_limits_are_refused_before_an_engine_is_opened():

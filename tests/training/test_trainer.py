@@ -1,5 +1,6 @@
 """Whole training runs: validation, budgets, resuming and several ranks."""
 
+import json
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from runtime import InputError
 from tests.support.commands import refusal, succeed
@@ -149,6 +151,14 @@ def test_a_state_saved_before_objectives_were_recorded_resumes():
     trainer.step()
     assert (trainer.steps, trainer.loss) == (3, pytest.approx(0.969, abs=5e-3))
     assert trainer.optimizers[1].state[trainer.model.head.weight]["step"] == 3
+
+
+def test_a_state_of_a_later_format_is_refused_by_its_number(data):
+    state, facts = Path("model.safetensors.unfinished"), {"settings": {"format": 99}}
+    save_file({}, state, {"diffusion_rollout_training": json.dumps(facts)})
+    message = refusal(*TRAIN, "--output=model.safetensors", "--resume")
+    assert "in format 99" in message and "upgrade" in message
+    assert state.exists()
 
 
 def test_two_ranks_train_as_one_does(data):

@@ -175,15 +175,22 @@ def test_limits_are_wider_after_few_trajectories():
     assert (limits_for(misses, 24) > misses.max(axis=0)).all()
 
 
-def test_an_earlier_calibration_gives_the_same_frames_and_says_it_trusts_none(engine, tmp_path):
+def test_an_earlier_calibration_gives_the_same_frames_and_says_it_trusts_none(
+    engine, tmp_path, monkeypatch
+):
     old = dataclasses.replace(engine.spec.calibrations[0], hindcast_limits=())
     with pytest.warns(OldCalibrationWarning, match="calibrate it again"):
         earlier = drifting.engine(tmp_path, calibrations=(old,))
     before, now = (e.rollout(UNSEEN[:2], 9, given=GIVEN) for e in (earlier, engine))
     np.testing.assert_array_equal(before.frames, now.frames)
     assert (before.withheld == Withheld.OLD_CALIBRATION).all() and now.trusted.any()
+    flags = f"--engine={earlier.path}", f"--input={tmp_path / 'in.npy'}", "--frames=1"
+    np.save(tmp_path / "in.npy", UNSEEN[:1, :GIVEN])
+    monkeypatch.setattr(
+        "runtime.options.open_engine", lambda *_: drifting.engine(tmp_path, calibrations=(old,))
+    )
     with warnings.catch_warnings(action="error"):
-        run = succeed("runtime.rollout", "--engine=gray-scott-0.2", "--frames=1")
+        run = succeed("runtime.rollout", *flags)
     assert "--keep-rule" in run.err and "an earlier release calibrated" in run.out
 
 
@@ -197,7 +204,7 @@ def test_the_summary_and_the_plot_say_why(engine, tmp_path, monkeypatch):
     np.save("in.npy", np.concatenate([SHIFTED["reversed"][:1], UNSEEN[:2]]))
     flags = "runtime.rollout", "--input=in.npy", "--given=4", "--frames=40"
     run = succeed(*flags, "--plot=plot.png", "--output=out.nc")
-    assert "in 1 of 3: the observed frames failed the hindcast" in run.out
+    assert "trust ends in 1 of 3 trajectories: the observed frames failed the hindcast" in run.out
     assert "could not forecast the last observed frame" in run.err and "outside" not in run.err
     assert "No frame is trusted: the observed" in pages[0].subfigs[1].get_suptitle()
     summary = json.loads(succeed(*flags, "--json").out)

@@ -55,6 +55,7 @@ def test_more_ranks_than_trajectories_resume_one_ranks_run(toy):
     succeed(ROLLOUT, *toy.flags, "--output=one.npz")
     interrupted(toy, 3, "--output=two.npz")
     wrapper = ["sh", "-c", '"$@"; exit $?', "sh"]
+    Path("toy.onnx").unlink()  # so that each rank opens the run's own copy
     run = on_ranks(*toy.flags, "--output=two.npz", "--resume", "--json", through=wrapper)
     assert summary_of(run)["resumed_frames"] > 0 and summary_of(run)["ranks"] == 2
     assert Path("two.npz").read_bytes() == Path("one.npz").read_bytes()
@@ -113,7 +114,7 @@ def test_evaluate_gives_the_figures_of_one_process(toy):
 def test_a_command_that_an_mpi_program_calls_runs_alone():
     program = """import subprocess, sys
 from mpi4py import MPI
-code = "from runtime import launch; print(launch.launched_size(), end='')"
+code = "from runtime.runs import launch; print(launch.launched_size(), end='')"
 subprocess.run(["sh", "-c", '"$@"; exit $?', "sh", sys.executable, "-c", code])"""
     command = [*launcher(), sys.executable, "-c", program]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
@@ -149,7 +150,7 @@ def test_only_a_launch_counts(monkeypatch, variables, terminal, size):
 def test_ranks_share_the_work_under_a_launcher_that_gives_no_size(toy, name):
     """MPICH needs its own size, so that is hidden from us alone."""
     program = """import runpy, sys
-from runtime import launch
+from runtime.runs import launch
 launch.SIZES = ()
 del sys.argv[1:4]
 runpy.run_module("tests.support.toy_rollout", run_name="__main__")"""
@@ -164,7 +165,7 @@ def test_without_mpi_only_the_first_such_rank_runs(toy, monkeypatch, name):
     monkeypatch.setattr(os, "isatty", lambda descriptor: False)
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     monkeypatch.setenv(name, "1")
-    assert "one of 2 or more ranks" in refusal(ROLLOUT, *toy.flags, "--output=out.npy")
+    assert "2 or more processes" in refusal(ROLLOUT, *toy.flags, "--output=out.npy")
     monkeypatch.setenv(name, "0")
     assert json.loads(succeed(ROLLOUT, *toy.flags, "--output=out.npy", "--json").out)["ranks"] == 1
 

@@ -87,7 +87,7 @@ def test_it_resumes_after_a_full_disk(toy, monkeypatch, writes):
     assert assert_resumes(toy, "out.npz", *flags) == min(writes // 4 * 4, 120)
 
 
-def test_frames_that_did_not_reach_the_disk_are_not_vouched_for(toy, monkeypatch):
+def test_frames_that_did_not_reach_the_disk_are_not_counted(toy, monkeypatch):
     def failing(self):
         raise OSError(errno.EIO, os.strerror(errno.EIO))
 
@@ -146,7 +146,7 @@ def test_changes_are_refused_and_the_run_is_kept(toy):
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("run.json", '{"diffusion_rollout_unfinished": 3}', "in format 3"),
+        ("run.json", '{"diffusion_rollout_unfinished": 4}', "in format 4"),
         ("run.json", '{"diffusion_ro', "damaged"),
         ("output.partial", "", "cut short"),
         ("run.journal", "", "cut short"),

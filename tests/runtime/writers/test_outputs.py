@@ -130,14 +130,14 @@ def test_an_ensemble_holds_its_members_with_their_mean_and_spread(toy, suffix, m
     monkeypatch.setattr("runtime.writers.contents.BLOCK_VALUES", 500)
     path = f"out{suffix}"
     run = succeed(ROLLOUT, *toy.flags, "--output", path, "--ensemble=4")
-    assert "3 × 4 members × 23 frames" in run.out
+    assert "3 trajectories × 4 members × 23 frames" in run.out
     starts, members = np.divmod(np.arange(12), 4)
     result = toy.engine.rollout(toy.start[starts], 23, ids=starts, members=members)
     saved = assert_holds(path, result)
     np.testing.assert_array_equal(saved["frames"][::4], toy.engine.rollout(toy.start, 23).frames)
     np.testing.assert_array_equal(runtime.read(path), result.frames)
     if suffix == ".npy":
-        assert "members alone" in run.err
+        assert "only the ensemble's members" in run.err
         return
     grouped = result.frames.reshape(3, 4, *result.frames.shape[1:]).astype(np.float64)
     np.testing.assert_allclose(saved["ensemble_mean"], grouped.mean(axis=1), rtol=1e-6)
