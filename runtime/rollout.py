@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from runtime import Engine, InputError, Spec, _core, bundled, cli, extras, files, options, readers
+from runtime.engine import error_bars
 from runtime.engine.controller import DEFAULT_FRAMES
 from runtime.engine.trust import Withheld
 from runtime.plots import PlotData
@@ -110,6 +111,12 @@ def advise(args: argparse.Namespace, run: Run, note: str) -> None:
         notes.append(
             "A .npy file holds only the ensemble's members. For their mean and spread too, "
             "write .npz, .h5 or .nc."
+        )
+    elif args.ensemble > 1 and not error_bars.is_calibrated(engine.spec, ddim_steps):
+        notes.append(
+            "ensemble_spread will be the members' standard deviation, which is not an error bar: "
+            "this engine's ensembles are not calibrated. Run diffusion-rollout calibrate on its "
+            "checkpoint, and export it again."
         )
     if engine.device == "cpu" and not (args.device or args.resume) and _core.has_gpu():
         install = extras.install_command("export")

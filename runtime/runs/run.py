@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from runtime import bundled, readers
+from runtime.engine import error_bars
 from runtime.engine.arguments import first_frame, read_frames_and_seed, whole_number
 from runtime.engine.controller import DEFAULT_FRAMES, Engine, describe_divergence
 from runtime.engine.spec import Spec
@@ -120,7 +121,9 @@ class Run:
     def _take(self, data: Trajectories) -> None:
         spec = self._input_spec
         self.data, self.given = data, first_frame(data.shape, spec, self._given) + spec.context
-        self.contents = Contents(len(data), self._members, self._frames, spec.frame_shape)
+        calibrated = error_bars.is_calibrated(self.engine.spec, self.settings.ddim_steps)
+        sizes = len(data), self._members, self._frames, spec.frame_shape
+        self.contents = Contents(*sizes, calibrated)
         self.rows = self.ranks.share(self.contents.rows)
         choices = self.given, self._frames, self._members, self.seed, self.settings
         run = self.engine.describe_run(data, *choices)
@@ -261,7 +264,7 @@ class Run:
         with Writer(unfinished, self.contents) as writer:
             if "ensemble_mean" in writer.places:
                 for start in self.ranks.share(self.contents.starts):
-                    ensembles.summarise(writer, start)
+                    ensembles.summarise(writer, start, self.engine.spec, self.settings.ddim_steps)
             if watch and self.ranks.leads:
                 for times in self.contents.blocks():
                     watch(times.start, {name: writer.read(name, 0, times) for name in OF_ROLLOUTS})

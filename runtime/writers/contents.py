@@ -18,6 +18,7 @@ OF_ENSEMBLES = {
     "ensemble_mean": ("<f4", "mean over the members"),
     "ensemble_spread": ("<f4", "standard deviation over the members, with divisor M - 1"),
 }
+ERROR_BAR = "error bar: the truth lies within 1.28 of these from the mean in about 80% of cells"
 BLOCK_VALUES = 2**19  # that are handled at once, unless one frame has more
 
 
@@ -44,6 +45,7 @@ class Contents:
     members: int
     frames: int
     frame_shape: tuple[int, ...]
+    spread_is_calibrated: bool = False
 
     @property
     def rows(self) -> int:
@@ -57,7 +59,9 @@ class Contents:
         ).items():
             shape = (self.starts if name in OF_ENSEMBLES else self.rows, self.frames)
             field = name == "frames" or name in OF_ENSEMBLES
-            arrays[name] = Array(shape + self.frame_shape * field, np.dtype(dtype), text)
+            is_error_bar = name == "ensemble_spread" and self.spread_is_calibrated
+            long_name = ERROR_BAR if is_error_bar else text
+            arrays[name] = Array(shape + self.frame_shape * field, np.dtype(dtype), long_name)
         return arrays
 
     def blocks(self, first: int = 0) -> Iterator[range]:

@@ -71,7 +71,9 @@ def test_members_that_are_draws_of_the_truth_score_as_theory_says(tmp_path):
 
 def test_a_tie_is_shared_among_its_ranks():
     members = np.array([[0.0, 1], [0, 2], [3, 3]])
-    assert ensembles.rank_counts(members, np.array([0, 2.5])) == pytest.approx([1 / 3, 1 / 3, 4 / 3, 0])
+    assert ensembles.rank_counts(members, np.array([0, 2.5])) == pytest.approx(
+        [1 / 3, 1 / 3, 4 / 3, 0]
+    )
 
 
 def test_members_that_do_not_differ_get_no_gains(tmp_path):
