@@ -72,8 +72,10 @@ SYSTEMS = {
     "turbulent-layer": Recipe(symmetries=("shift",)),
 }
 
+# The rates are for a width of 64: see `sizing.rate_factor`.
 COMPACT = Recipe(
-    muon_rate=3e-3,
+    muon_rate=6e-3,
+    adam_rate=6e-3,
     weight_decay=0.1,
     cooldown=0.8,
     predict="change",

@@ -30,6 +30,11 @@ def dependent_sizes(grid: tuple[int, ...], channels: int, patch: int, width: int
     return {"heads": max(width // 64, 2), "noise": min(Config.noise, values_in_patch)}
 
 
+def rate_factor(config: Config) -> float:
+    """At one rate, a step moves a layer's output in proportion to the square root of its width."""
+    return math.sqrt(64 / config.width)
+
+
 def choose_batch(config: Config, device: str, ranks: int) -> int:
     patches = math.prod(example_grid(config)) / config.patch ** len(config.grid)
     return ranks * min(max(round(PATCHES_PER_STEP[device] / patches), 2), MOST_EXAMPLES[device])

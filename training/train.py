@@ -116,6 +116,7 @@ def compact_model(
     config = Config(**sizes, compact=True, mask="causal")
 
     count = int(os.environ.get("WORLD_SIZE", 1))
+    rate = (args.rate or 1) * sizing.rate_factor(config)
     system = SYSTEMS.get(args.preset.removeprefix("compact-"))
     recipe = dataclasses.replace(
         recipe,
@@ -123,8 +124,8 @@ def compact_model(
         # The model cannot tell one place on a periodic axis from another, so shifts cost nothing.
         symmetries=system.symmetries if system else ("shift",) * any(config.periodic),
         unroll=args.unroll or recipe.unroll,
-        muon_rate=recipe.muon_rate * (args.rate or 1),
-        adam_rate=recipe.adam_rate * (args.rate or 1),
+        muon_rate=recipe.muon_rate * rate,
+        adam_rate=recipe.adam_rate * rate,
     )
     say(
         f"A compact model of {footprint.weights(config) / 1e6:.2f} million weights: patch "

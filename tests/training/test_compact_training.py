@@ -183,7 +183,6 @@ def test_the_default_model_learns_keeps_a_total_and_states_its_error(data):
         "pressure",
         "--conserve=tracer",
         "--steps=100",
-        "--rate=2",
         "--batch=4",
     )
     said = succeed(*TRAIN, *SMALL, *flags)
