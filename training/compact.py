@@ -95,6 +95,8 @@ class CompactBlock(nn.Module):
             self.projection = nn.Linear(width, width)
             nn.init.zeros_(self.projection.weight)
         self.mix = Convolution(1, width, 3, len(config.grid), bias=False)
+        with torch.no_grad():  # it learns faster from a start near the identity
+            self.mix.weight.mul_(0.5).flatten(1)[:, 3 ** len(config.grid) // 2] += 1
         self.up = nn.Linear(width, config.mlp_ratio * width)
         self.down = nn.Linear(config.mlp_ratio * width, width)
         nn.init.zeros_(self.down.weight)
