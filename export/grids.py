@@ -8,7 +8,7 @@ import numpy as np
 from runtime import Calibration, InputError, Spec
 from runtime.engine.meaning import Landmarks, Meaning
 from runtime.readers.layout.roles import SPACE
-from runtime.readers.meaning.place import marked_cells
+from runtime.readers.meaning.place import landmark_cells
 from training.checkpoint import Checkpoint
 from training.compact import CompactDiT
 
@@ -64,7 +64,7 @@ def _extended(meaning: Meaning, spec: Spec, grid: tuple[int, ...]) -> Meaning:
         axis = SPACE.index(name)
         known = np.array(values, float)
         first, spacing = known[0], (known[1 + axis] - known[0]) / (spec.grid[axis] - 1)
-        old, new = (marked_cells(np.broadcast_to(0, shape))[axis] for shape in (spec.grid, grid))
+        old, new = (landmark_cells(np.broadcast_to(0, shape))[axis] for shape in (spec.grid, grid))
         if not np.allclose(known, first + spacing * old, rtol=1e-6, atol=0.05 * abs(spacing)):
             raise InputError(
                 f"this model's cells are unevenly spaced along {name}, so it cannot move to "

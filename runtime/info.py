@@ -1,4 +1,4 @@
-"""Describe an engine or a data file, and say which back ends work on this machine."""
+"""Describe an engine or a data file, and say which kinds of engine this machine can run."""
 
 import argparse
 import dataclasses
@@ -14,7 +14,7 @@ from runtime.engine.trust import Withheld
 from runtime.readers import formats
 from runtime.readers.layout.roles import SPACE
 from runtime.readers.meaning import place
-from runtime.readers.meaning.coordinates import Step
+from runtime.readers.meaning.coordinates import Interval
 
 ENGINE_SUFFIXES = (".onnx", ".kernels", ".plan", ".safetensors")
 
@@ -47,7 +47,9 @@ def describe_engine(name: str) -> dict[str, Any]:
 def describe_file(name: str, args: argparse.Namespace) -> dict[str, Any]:
     path = bundled.resolve(name)
     if not path.exists():
-        raise InputError(f"{name} is no file, and no bundled model ({', '.join(bundled.names())})")
+        raise InputError(
+            f"{name} is neither a file nor a bundled model ({', '.join(bundled.names())})"
+        )
     if formats.identify(path) or path.suffix.lower() in formats.SUFFIXES:
         spec = Spec.of(open_engine_file(args.engine)) if args.engine else None
         data = readers.read(path, spec, args.axes, args.fields, ignore_coordinates=True)
@@ -62,14 +64,14 @@ def describe_file(name: str, args: argparse.Namespace) -> dict[str, Any]:
 
 def sampling_lines(found: dict[str, Any]) -> Lines:
     if months := found.get("months"):
-        yield "time step", str(Step(0, months=months))
+        yield "time step", str(Interval(0, months=months))
     elif found["time_step"]:
         yield "time step", f"{found['time_step']:.6g} {found['time_units']}".strip()
     if found["spacing"]:
         yield "spacing", "{:.6g} along x, {:.6g} along y".format(*found["spacing"])
     for marks in found.get("place", ()):
         if marks[0] not in SPACE:  # a box may sit anywhere
-            yield "place", f"{marks[0]} {place.span(Landmarks(*marks))}"
+            yield "place", f"{marks[0]} {place.describe_extent(Landmarks(*marks))}"
 
 
 def channel_title(found: dict[str, Any], name: str, index: int) -> str:
@@ -85,9 +87,11 @@ def engine_lines(found: dict[str, Any]) -> Lines:
     meaning = found["meaning"] or {}
     for i, name in enumerate(found["channels"]):
         name = channel_title(meaning, name, i)
-        text = f"{name}: mean {found['mean'][i]:.4g}, deviation {found['std'][i]:.4g}"
+        text = f"{name}: mean {found['mean'][i]:.4g}, standard deviation {found['std'][i]:.4g}"
         if found["minimum"] and found["maximum"]:
-            text += f", trained on {found['minimum'][i]:.4g} to {found['maximum'][i]:.4g}"
+            text += (
+                f", trained on values from {found['minimum'][i]:.4g} to {found['maximum'][i]:.4g}"
+            )
         text += (
             ", constant"
             if i in found["constant"]
@@ -95,20 +99,24 @@ def engine_lines(found: dict[str, Any]) -> Lines:
         )
         yield "channel", text
     yield from sampling_lines(found | meaning)
-    mask = ", causal" * found["causal"]
-    yield "window", f"{found['context']} frames of context, {found['future']} predicted{mask}"
-    yield "DDIM steps", f"{found['ddim_steps']}{' only' * found['ddim_steps_fixed']}"
+    mask = ", with the causal mask" * found["causal"]
+    yield "window", f"predicts {found['future']} frames from the last {found['context']}{mask}"
+    only = ", which cannot be changed" if found["ddim_steps_fixed"] else " by default"
+    yield "DDIM steps", f"{found['ddim_steps']}{only}"
     if found["change_scale"]:
-        yield "predicts", "the change from the last context frame"
+        yield "predicts", "the change from the last known frame"
     for entry in found["calibrations"]:
         text = f"{Calibration(**entry).rule} at {entry['ddim_steps']} DDIM steps"
-        yield "calibration", f"{text}, tolerance {entry['tolerance']:.3g}"
+        yield "calibration", f"{text}, tolerance {entry['tolerance']:.3g} (relative L2 error)"
         if Calibration(**entry).is_outdated:
-            yield "trust", f"none: {Withheld.OLD_CALIBRATION.text}"
+            yield "trust", f"no frame is trusted: {Withheld.OLD_CALIBRATION.text}"
         elif not entry["hindcast_limits"]:
-            yield "trust", f"none: {Withheld.UNCALIBRATED.text}"
+            yield "trust", f"no frame is trusted: {Withheld.UNCALIBRATED.text}"
     if not found["calibrations"]:
-        yield "calibration", "none, so steps are fixed and no frame is trusted"
+        yield (
+            "calibration",
+            "none, so steps are fixed and no frame is trusted; run diffusion-rollout calibrate",
+        )
     if found["targets"]:
         yield "built for", ", ".join(found["targets"])
     if built := found["tensorrt"]:

@@ -168,7 +168,7 @@ def sampling_of(args: argparse.Namespace, data: readers.Trajectories) -> dict[st
 def read_data(args: argparse.Namespace, spec: Spec | None = None) -> readers.Trajectories:
     """A run that an earlier release began goes on with the data as that release read it."""
     earlier = resumed_settings(args).get("format") == 1
-    return readers.from_arguments(args.data, args, spec, by_names=earlier)
+    return readers.from_arguments(args.data, args, spec, as_release_0_3=earlier)
 
 
 def resumed_settings(args: argparse.Namespace) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Why a frame is not trusted, and what a hindcast measures. docs/trust.md has the method."""
+"""Why a frame is not trusted, and what a hindcast measures (docs/reference/calibration.md)."""
 
 import enum
 
@@ -22,6 +22,7 @@ class Withheld(enum.IntEnum):
     UNCALIBRATED = 4
     OLD_CALIBRATION = 5
     OLD_RUN = 6
+    MODEL_CHANGED = 7
 
     @property
     def text(self) -> str:
