@@ -49,8 +49,8 @@ def linear(
     inputs: tl.tensor, weight: tl.tensor, bias: tl.tensor, first: tl.tensor, OUTPUTS: tl.constexpr
 ) -> tl.tensor:
     """OUTPUTS outputs of a layer, from `first` on."""
-    product = tl.dot(inputs, matrix_rows(weight, first, OUTPUTS, inputs.shape[1]).T)
-    return product + tl.load(bias + first + tl.arange(0, OUTPUTS))[None, :]
+    weights = matrix_rows(weight, first, OUTPUTS, inputs.shape[1]).T
+    return tl.dot(inputs, weights, bias_rows(bias + first, inputs.shape[0], OUTPUTS))
 
 
 @triton.jit
