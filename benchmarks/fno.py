@@ -136,13 +136,12 @@ def train(model: Fno, examples: Examples, minutes: float, device: torch.device) 
 def main() -> None:
     parser = cli.parser("benchmarks.fno", __doc__)
     add = parser.add_argument
-    add("--data", type=Path, required=True, help="trajectories of a periodic system")
+    add("--data", "--input", type=Path, required=True, help="trajectories of a periodic system")
     add("--output", type=Path, required=True, help="a .safetensors file")
     add("--minutes", type=float, required=True, help="how long to train; on a CPU, in core-minutes")
     add(
         "--symmetries",
-        nargs="*",
-        choices=SYMMETRIES,
+        **cli.any_of(SYMMETRIES),
         default=SYMMETRIES,
         help="symmetries of the system, used to augment the data; default: all",
     )

@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from export.calibration import flags
 from runtime import Calibration, DivergedError, Engine, InputError, Spec, cli, files, readers
-from runtime.scores.scoring import Task, add_data_arguments
+from runtime.scores.scoring import Task
 
-with cli.needs_extra("export"):
+with cli.needs_extra("export", lambda: flags.make_parser(__doc__)):
     from export import engines
     from export.calibration import ensemble, trust, unseen
     from export.calibration.search import LEAST_LOOK, LEGEND, Search
@@ -124,37 +125,7 @@ def calibrate(checkpoint: Checkpoint, args: argparse.Namespace) -> Calibration:
 
 
 def main() -> None:
-    parser = cli.parser("export.calibrate", __doc__)
-    add = parser.add_argument
-    add("model", type=Path, help="a .safetensors checkpoint; the calibration is written into it")
-    add_data_arguments(parser)
-    add(
-        "--trajectories",
-        type=cli.positive,
-        default=24,
-        metavar="N",
-        help="use the first N trajectories that the model was not trained on; default: %(default)s",
-    )
-    add(
-        "--tolerance",
-        type=float,
-        help="the largest relative L2 error that any field of a trusted frame should have; "
-        f"default: {trust.DEFAULT_TOLERANCE}",
-    )
-    add(
-        "--ddim-steps",
-        type=cli.positive,
-        metavar="S",
-        help="calibrate for S denoising steps; default: choose S, and make it the model's default",
-    )
-    add(
-        "--keep-rule",
-        action="store_true",
-        help="keep the stored DDIM steps, τ and tolerance, and only fit which frames to trust",
-    )
-    add("--seed", type=cli.natural, default=0, metavar="N", help="of the noise; default: 0")
-    add("--device", default="cpu", help="cpu, or cuda:N for GPU number N; default: cpu")
-    args = parser.parse_args()
+    args = flags.make_parser(__doc__).parse_args()
 
     if args.tolerance is not None and not 0 < args.tolerance < np.inf:
         raise InputError(f"--tolerance must be positive, not {args.tolerance}")

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from export import onnx_engine
 from runtime import bundled
+from runtime.engine import model_files
 from runtime.errors import InputError
 from training.checkpoint import Checkpoint
 
@@ -12,9 +13,7 @@ def load(model: str | Path) -> Checkpoint:
     """Load a checkpoint, a bundled model, or the checkpoint inside one of our ONNX engines."""
     path = bundled.resolve(model)
     if not path.is_file():
-        raise InputError(
-            f"{model} is neither a file nor a bundled model ({', '.join(bundled.names())})"
-        )
+        raise InputError(model_files.describe_missing(model))
     return (
         onnx_engine.read_checkpoint(path)
         if path.suffix.lower() == ".onnx"

@@ -1,10 +1,12 @@
 """The trained models that ship with the package, each an ONNX engine and a starting state."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from runtime.engine.meaning import Meaning
+from runtime.engine.spec import Spec
 
 FOLDER = Path(__file__).parent / "models"
 DEFAULT = "cahn-hilliard"
@@ -45,6 +47,21 @@ RELEASED = {
     "864cdae97d1b0016af6792adb75be4f1": _of_0_4("gray-scott", 100.0, 1 / 32),
     "1ed45ef79c0fea9328db230bacd04aaa": _of_0_4("turbulent-layer", 0.2, 1 / 32),
 }
+
+
+# The mean and deviation of the paper's Cahn-Hilliard model. Up to release 0.3 its spec named no
+# system, and so neither do the engines that were exported from it then.
+FIRST_MODEL_SCALE = (0.49927962033000217, 0.4169605539944412)
+
+
+def system_of(spec: Spec) -> str:
+    """The bundled system that a model has learnt, or "" for a model of the user's own data."""
+    scale = (*spec.mean, *spec.std)
+    is_first_model = spec.channels == ("concentration",) and all(
+        math.isclose(ours, its, rel_tol=1e-7)
+        for ours, its in zip(scale, FIRST_MODEL_SCALE, strict=True)
+    )
+    return spec.system or ("cahn-hilliard" if is_first_model else "")
 
 
 def names() -> list[str]:

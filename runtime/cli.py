@@ -1,13 +1,14 @@
 """What the command lines share: a user's mistake ends in a short message, not a traceback."""
 
 import argparse
+import itertools
 import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 from tqdm import tqdm
 
@@ -23,8 +24,55 @@ class Terminated(KeyboardInterrupt):
     """SIGTERM, as a scheduler sends when the time is up."""
 
 
+class Parser(argparse.ArgumentParser):
+    """Its errors are two lines, and a list with commas may have spaces in their place."""
+
+    LISTS = ("fields", "axes")
+
+    def __init__(self, prog: str, description: str | None) -> None:
+        super().__init__(prog, description=description)
+        self.register("type", int, whole)
+        self.register("type", float, number)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}\nFor the options, see {self.prog} --help\n")
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """A list takes only the words that are left over, since a file's name may follow it."""
+        words = list(sys.argv[1:] if args is None else args)
+        found, left = self.parse_known_args(words, namespace)
+        for at, word in enumerate(words):
+            flag, equals, _ = word.partition("=")
+            if flag.startswith("--") and (name := flag[2:]) in self.LISTS and name in found:
+                for more in itertools.takewhile(_is_value, words[at + (1 if equals else 2) :]):
+                    if more not in left:
+                        break
+                    left.remove(more)
+                    setattr(found, name, f"{getattr(found, name)},{more}")
+        if left:
+            self.error(f"unrecognized arguments: {' '.join(left)}")
+        return found
+
+
+def _is_value(word: str) -> bool:
+    return not word.startswith("-")
+
+
 def parser(module: str, description: str | None) -> argparse.ArgumentParser:
-    return argparse.ArgumentParser(commands.usage_name(module), description=description)
+    return Parser(commands.usage_name(module), description)
+
+
+def any_of(choices: Sequence[str]) -> dict[str, Any]:
+    """The keywords of a flag that takes any of these words, with spaces or commas between them."""
+
+    class Choose(argparse.Action):
+        def __call__(self, parser: Any, namespace: Any, values: Any, flag: Any = None) -> None:
+            words = " ".join(values).replace(",", " ").split()
+            if wrong := [word for word in words if word not in choices]:
+                raise argparse.ArgumentError(self, f"takes {', '.join(choices)}, not {wrong[0]!r}")
+            setattr(namespace, self.dest, words)
+
+    return {"nargs": "*", "action": Choose, "metavar": f"{{{','.join(choices)}}}"}
 
 
 def run(main: Callable[[], None]) -> None:
@@ -65,11 +113,21 @@ def explain(error: BaseException) -> tuple[str, int]:
     if isinstance(error, MemoryError):
         remedy = "use a smaller batch, grid or model, or a machine with more memory"
         return f"error: out of memory; {remedy}{notes}", 1
+    if isinstance(error, OSError) and error.strerror:
+        return f"error: {_plainly(error)}{notes}", 1
     if isinstance(error, RolloutError | OSError):
         return f"error: {error}{notes}", 1
     if isinstance(error, SystemExit):
         return str(error), 1
     return "".join(traceback.format_exception(error)), 1
+
+
+def _plainly(error: OSError) -> str:
+    """Without the error's number."""
+    paths = " to ".join(str(path) for path in (error.filename, error.filename2) if path)
+    if isinstance(error, FileNotFoundError) and paths and not error.filename2:
+        return f"{paths} does not exist"
+    return f"{paths}: {error.strerror}" if paths else str(error.strerror)
 
 
 @contextmanager
@@ -87,11 +145,18 @@ def stopping_on_sigterm() -> Iterator[None]:
 
 
 @contextmanager
-def needs_extra(extra: str) -> Iterator[None]:
-    """Wrap a command's imports, to say which extra provides a missing package."""
+def needs_extra(
+    extra: str, make_parser: Callable[[], argparse.ArgumentParser] | None = None
+) -> Iterator[None]:
+    """Wrap a command's imports, to say which extra provides a missing package.
+
+    With `make_parser`, the command's --help works without that package.
+    """
     try:
         yield
     except ModuleNotFoundError as error:
+        if make_parser and {"-h", "--help"} & set(sys.argv[1:]):
+            make_parser().parse_args(["--help"])
         sys.exit(
             f"error: {error.name} is not installed. To install what this needs (the '{extra}' "
             f"extra), run: {extras.install_command(extra)}"
@@ -104,15 +169,29 @@ def progress_bar(total: int, unit: str, **options: Any) -> tqdm:
     return tqdm(total=total, unit=unit, delay=0.1, mininterval=interval, **options)
 
 
+def number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be a number, not {text!r}") from None
+
+
+def whole(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be a whole number, not {text!r}") from None
+
+
 def positive(text: str) -> int:
-    value = int(text)
+    value = whole(text)
     if value < 1:
         raise argparse.ArgumentTypeError(f"must be 1 or more, not {value}")
     return value
 
 
 def natural(text: str) -> int:
-    value = int(text)
+    value = whole(text)
     if not 0 <= value < 2**64:
         raise argparse.ArgumentTypeError(f"must be from 0 to 2^64 - 1, not {value}")
     return value

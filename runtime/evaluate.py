@@ -21,7 +21,7 @@ PERSISTENCE = "persistence_"
 MEANINGS = {
     "rel_l2": "relative L2 error, with all fields pooled",
     "vrmse": "RMS error over each true field's standard deviation",
-    "t_above_0_9": "share of the rollout until correlation falls under 0.9",
+    "t_above_0_9": "share of the forecast up to its last frame with a correlation of 0.9 or more",
     "spectrum_distance": "mean error of the spectrum, in powers of ten",
     "persistence_rel_l2": "persistence repeats the last given frame",
     "field_l2": "relative L2 error, with each field counted alike",
@@ -75,7 +75,7 @@ def report(engine: Engine, scores: Scores, ddim_steps: int | None) -> dict[str, 
         "diverged": np.flatnonzero(diverged).tolist(),
     }
     for prefix in ("", PERSISTENCE):
-        means = {name: estimates.mean(scores[prefix + name]) for name in summary.MEANS}
+        means = {name: estimates.mean(scores[prefix + name]) for name in summary.AVERAGED_SCORES}
         found |= summary.flattened(means, prefix)
         by_frame = [estimates.mean(r) for r in scores[f"{prefix}correlation_by_frame"].T]
         found[f"{prefix}correlation_by_frame"] = [r.value for r in by_frame]
@@ -149,7 +149,11 @@ def parse_arguments() -> argparse.Namespace:
         help="also score ensembles of M members: CRPS, spread over error, coverage and ranks",
     )
     parser.add_argument(
-        "--plot", type=Path, metavar="FILE", help="sweep τ, and draw the paper's Figures 2, 3, 5, 6"
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="draw how the error, the uncertainty and the step behave, which forecasts again "
+        "with several thresholds τ: .png, .svg or .pdf",
     )
     parser.add_argument("--overwrite", action="store_true", help="replace the plot's file")
     return parser.parse_args()
@@ -158,7 +162,8 @@ def parse_arguments() -> argparse.Namespace:
 def work(args: argparse.Namespace, ranks: Ranks) -> None:
     if args.ensemble == 1:
         raise InputError("an ensemble needs 2 members or more, and --ensemble is 1")
-    engine, sampling = options.open_engine(args, ranks), options.sampling(args)
+    engine = options.open_engine(args, ranks)
+    sampling = options.sampling(args, engine.spec)
     data = readers.from_arguments(args.input, args, engine.spec)
     task = Task.of(data, args.given or engine.spec.context, args.frames)
     if args.plot:

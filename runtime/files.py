@@ -29,8 +29,12 @@ def check_output(
     if path.suffix.lower() not in suffixes:
         raise InputError(f"the output {path} must end in {' or '.join(suffixes)}")
     folder = path.resolve().parent if path.is_symlink() else path.parent
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise InputError(f"cannot write {path}: {folder} is not a writable folder")
+    if not folder.exists():
+        raise InputError(f"cannot write {path}: the folder {folder} does not exist; make it first")
+    if not folder.is_dir():
+        raise InputError(f"cannot write {path}: {folder} is a file, not a folder")
+    if not os.access(folder, os.W_OK):
+        raise InputError(f"cannot write {path}: you may not write in the folder {folder}")
     check_room(path, 1)
     if not path.exists():
         return

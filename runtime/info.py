@@ -1,28 +1,26 @@
-"""Describe an engine or a data file, and say which kinds of engine this machine can run."""
+"""Describe a data file, a checkpoint or an engine, or say which engines this machine can run."""
 
 import argparse
 import dataclasses
 import json
-import os
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from runtime import Calibration, EngineError, InputError, Spec, _core, bundled, cli, readers
+from runtime import Calibration, EngineError, InputError, Spec, bundled, cli, readers
 from runtime.backends.survey import survey
+from runtime.engine import model_files
 from runtime.engine.meaning import Landmarks
+from runtime.engine.model_files import open_engine_file
 from runtime.engine.trust import Withheld
 from runtime.readers import formats
 from runtime.readers.layout.roles import SPACE
 from runtime.readers.meaning import place
 from runtime.readers.meaning.coordinates import Interval
-
-ENGINE_SUFFIXES = (".onnx", ".kernels", ".plan", ".safetensors")
+from runtime.writers import Unfinished
 
 Lines = Iterator[tuple[str, str]]
-
-
-def open_engine_file(name: str) -> _core.EngineFile:
-    return _core.EngineFile(os.fsencode(bundled.resolve(name)))
 
 
 def describe_engine(name: str) -> dict[str, Any]:
@@ -44,22 +42,44 @@ def describe_engine(name: str) -> dict[str, Any]:
     }
 
 
+def describe_checkpoint(path: Path, header: dict[str, Any]) -> dict[str, Any]:
+    """With the keys of an engine."""
+    try:
+        spec = dataclasses.asdict(Spec.from_dict(header["spec"]))
+        spec["causal"] = header["config"].get("mask") == "causal"
+    except (KeyError, TypeError, ValueError) as error:
+        raise EngineError(f"{path} is a damaged checkpoint, or one of a later release") from error
+    del spec["probe"]
+    return {"path": str(path), "kind": "checkpoint", "bytes": path.stat().st_size, **spec}
+
+
 def describe_file(name: str, args: argparse.Namespace) -> dict[str, Any]:
     path = bundled.resolve(name)
-    if not path.exists():
-        raise InputError(
-            f"{name} is neither a file nor a bundled model ({', '.join(bundled.names())})"
+    output = path.with_suffix("") if path.suffix == ".unfinished" else path
+    if Unfinished(output).folder.exists():  # a folder from `rollout`, or a file from `train`
+        text = (
+            f"{output} is unfinished: its run is under way, or was stopped. To go on with a "
+            "stopped run, repeat its command with --resume"
         )
-    if formats.identify(path) or path.suffix.lower() in formats.SUFFIXES:
+        if path != output or not path.exists():
+            raise InputError(text)
+        print(f"{text}. This describes the earlier file of that name.", file=sys.stderr)
+    if not path.exists():
+        raise InputError(model_files.describe_missing(name))
+    if model_files.is_data(path):
         spec = Spec.of(open_engine_file(args.engine)) if args.engine else None
         data = readers.read(path, spec, args.axes, args.fields, ignore_coordinates=True)
         return {"data": {"path": name, **data.describe()}}
+    if path.suffix.lower() == ".safetensors" and (header := model_files.checkpoint_header(path)):
+        return {"checkpoint": describe_checkpoint(path, header)}
     try:
         return {"engine": describe_engine(name)}
     except EngineError as error:
-        if path.suffix.lower() in ENGINE_SUFFIXES:
+        if path.suffix.lower() in model_files.SUFFIXES:
             raise
-        raise InputError(f"{name} is neither an engine nor a {formats.FORMATS} file") from error
+        raise InputError(
+            f"{name} is neither an engine nor a {formats.FORMAT_NAMES} file"
+        ) from error
 
 
 def sampling_lines(found: dict[str, Any]) -> Lines:
@@ -81,6 +101,20 @@ def channel_title(found: dict[str, Any], name: str, index: int) -> str:
 
 def engine_lines(found: dict[str, Any]) -> Lines:
     yield "engine", f"{found['path']} (dit.{found['kind']}, {found['bytes'] / 1e6:.1f} MB)"
+    yield from model_lines(found)
+    if found["targets"]:
+        yield "built for", ", ".join(found["targets"])
+    if built := found["tensorrt"]:
+        yield "built by", f"{built.get('library')} {built.get('version')}"
+
+
+def checkpoint_lines(found: dict[str, Any]) -> Lines:
+    yield "checkpoint", f"{found['path']} ({found['bytes'] / 1e6:.1f} MB)"
+    yield from model_lines(found)
+    yield "to forecast", "make an engine of it with diffusion-rollout export"
+
+
+def model_lines(found: dict[str, Any]) -> Lines:
     if found["system"]:
         yield "system", found["system"]
     yield "grid", "{}×{}".format(*found["grid"])
@@ -117,10 +151,6 @@ def engine_lines(found: dict[str, Any]) -> Lines:
             "calibration",
             "none, so steps are fixed and no frame is trusted; run diffusion-rollout calibrate",
         )
-    if found["targets"]:
-        yield "built for", ", ".join(found["targets"])
-    if built := found["tensorrt"]:
-        yield "built by", f"{built.get('library')} {built.get('version')}"
 
 
 def data_lines(found: dict[str, Any]) -> Lines:
@@ -149,9 +179,15 @@ def data_lines(found: dict[str, Any]) -> Lines:
 def show(report: dict[str, Any]) -> str:
     blocks = [
         "\n".join(f"{label:13}{text}" for label, text in lines(report[key]))
-        for key, lines in (("engine", engine_lines), ("data", data_lines))
+        for key, lines in (
+            ("engine", engine_lines),
+            ("checkpoint", checkpoint_lines),
+            ("data", data_lines),
+        )
         if key in report
     ]
+    if "data" in report or "checkpoint" in report:  # which no back end runs
+        return blocks[0]
     rows = [{"name": "back end", "engine": "runs", "works": "works", "detail": ""}]
     rows += [row | {"works": "yes" if row["works"] else "no"} for row in report["backends"]]
     table = ("{name:19}{engine:13}{works:7}{detail}".format(**row).rstrip() for row in rows)
@@ -167,7 +203,7 @@ def main() -> None:
         "file",
         nargs="?",
         metavar="FILE",
-        help=f"an engine, a bundled model's name, or {readers.HELP}",
+        help=f"an engine, a checkpoint, a bundled model's name, or {readers.HELP}",
     )
     add("--engine", metavar="FILE", help="show the data as it would be read for this engine")
     add("--json", action="store_true", help="print one JSON object")

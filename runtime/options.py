@@ -1,12 +1,12 @@
 """The engine and sampling flags that `rollout` and `evaluate` share."""
 
 import argparse
-import os
 from typing import Any
 
-from runtime import Engine, _core, backends, bundled, cli
+from runtime import Engine, InputError, Spec, _core, backends, bundled, cli
 from runtime.engine.arguments import whole_number
 from runtime.engine.controller import MAX_BATCH
+from runtime.engine.model_files import open_engine_file
 from runtime.runs import launch
 from runtime.runs.ensembles import MAX_MEMBERS
 from runtime.runs.ranks import ALONE, Ranks
@@ -80,7 +80,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--ddim-steps",
-        type=int,
+        type=cli.positive,
         metavar="S",
         help="denoising steps for each sample; default: the engine's",
     )
@@ -105,16 +105,27 @@ def open_engine(args: argparse.Namespace, ranks: Ranks = ALONE) -> Engine:
     """Under a launcher, a GPU that is not given by its number is the rank's own."""
     for name, most in LIMITS.items():
         if (getattr(args, name, None) or 0) > most:
-            whole_number(name, getattr(args, name), high=most)
+            whole_number(f"--{name.replace('_', '-')}", getattr(args, name), high=most)
     device = args.device
     if ranks.local_rank is not None and device in (None, "cuda"):
-        file = _core.EngineFile(os.fsencode(bundled.resolve(args.engine)))
+        file = open_engine_file(args.engine)
         device = launch.gpu_of(ranks.local_rank) if device or file.kind != "onnx" else None
     return Engine(args.engine, device, backend=args.backend, threads=args.threads)
 
 
-def sampling(args: argparse.Namespace) -> dict[str, Any]:
-    """The keywords for `Engine.rollout`."""
+def sampling(args: argparse.Namespace, spec: Spec) -> dict[str, Any]:
+    """The keywords for `Engine.rollout`. Its own refusals would not name the flags."""
+    whole_number("--samples", args.samples, 2)
+    if args.step and args.step > spec.future:
+        raise InputError(
+            f"--step must be at most {spec.future}, the frames in one of this engine's windows. "
+            f"To forecast {args.step} frames in all, pass --frames {args.step}"
+        )
+    if spec.ddim_steps_fixed and args.ddim_steps not in (None, spec.ddim_steps):
+        raise InputError(
+            f"this engine was made for --ddim-steps {spec.ddim_steps}, and cannot take "
+            f"{args.ddim_steps}; leave out --ddim-steps"
+        )
     return {
         name: getattr(args, name)
         for name in ("tau", "step", "samples", "ddim_steps", "short_windows", "seed", "batch")

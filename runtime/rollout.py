@@ -5,11 +5,12 @@ import json
 import shlex
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from runtime import Engine, InputError, Spec, _core, bundled, cli, extras, files, options, readers
+from runtime import InputError, Spec, _core, bundled, cli, extras, files, options, readers
 from runtime.engine import error_bars
 from runtime.engine.controller import DEFAULT_FRAMES
 from runtime.engine.trust import Withheld
@@ -34,7 +35,12 @@ def parse_arguments() -> argparse.Namespace:
     parser = cli.parser("runtime.rollout", __doc__)
     add, file = parser.add_argument, dict[str, Any](type=Path, metavar="FILE")
     count = dict[str, Any](type=cli.positive, metavar="N")
-    add("--input", **file, help=f"the observed frames: {readers.HELP}; default: a bundled example")
+    add(
+        "--input",
+        "--data",
+        **file,
+        help=f"the observed frames: {readers.HELP}; default: a bundled model's example",
+    )
     add(
         "--output",
         **file,
@@ -58,7 +64,8 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--resume",
         action="store_true",
-        help="go on with a run that was stopped before it finished this output",
+        help="go on with a run that was stopped before it finished this output; do "
+        "nothing if this command has already finished it",
     )
     readers.add_arguments(parser)
     options.add_arguments(parser)
@@ -77,12 +84,12 @@ def read_input(
         return readers.from_arguments(args.input, args, spec), str(args.input)
     if own_start:
         return readers.read(own_start, axes="NTCXY"), "the bundled start that began the run"
-    system = spec.system or bundled.DEFAULT
+    system = bundled.system_of(spec)
     if system in bundled.names() and bundled.start(system).exists():
         start = readers.read(bundled.start(system), axes="NTCXY")
         if start.shape[2:] == spec.frame_shape and start.shape[1] >= spec.context:
             return start, f"the bundled {system} start"
-    raise InputError("no bundled example fits this engine; pass the observed frames with --input")
+    raise InputError("this engine has no bundled example; pass the observed frames with --input")
 
 
 def prepare_plot(args: argparse.Namespace, run: Run) -> PlotData:
@@ -143,7 +150,7 @@ def trajectories(count: int) -> str:
     return f"{count} {'trajectory' if count == 1 else 'trajectories'}"
 
 
-def warn_of_unfamiliar_frames(engine: Engine, tally: Tally) -> None:
+def warn_of_unfamiliar_frames(run: Run, tally: Tally) -> None:
     """Also in trajectories that had already lost trust for another reason."""
     if failed := tally.withheld.get(Withheld.HINDCAST):
         print(
@@ -154,16 +161,24 @@ def warn_of_unfamiliar_frames(engine: Engine, tally: Tally) -> None:
             file=sys.stderr,
         )
     if count := tally.strayed.count - (failed.count if failed else 0):
-        spec, others = engine.spec, failed.first if failed else []
+        spec, others = run.engine.spec, failed.first if failed else []
         places = [place for place in tally.strayed.first if place not in others]
         where = " (first in trajectory {} before frame {})".format(*places[0]) if places else ""
-        ranges = zip(spec.channels, spec.minimum, spec.maximum, strict=True)
+        row = (places or tally.strayed.first)[0][0]
+        seen = run.observed(row)
         print(
-            f"In {trajectories(count)}{where}, values lie far outside the training data "
-            f"({', '.join(f'{name} {low:.3g} to {high:.3g}' for name, low, high in ranges)}). "
-            "No frame from there on is trusted. Check the input's units.",
+            f"In {trajectories(count)}{where}, values lie far outside the training data, so no "
+            f"frame from there on is trusted. The observed frames of trajectory {row} have "
+            f"{ranges(spec, seen.min(axis=(0, 2, 3)), seen.max(axis=(0, 2, 3)))}, and the model "
+            f"was trained on {ranges(spec, spec.minimum, spec.maximum)}. If these differ much, "
+            "check the input's units.",
             file=sys.stderr,
         )
+
+
+def ranges(spec: Spec, lows: Iterable[float], highs: Iterable[float]) -> str:
+    each = zip(spec.channels, lows, highs, strict=True)
+    return ", ".join(f"{name} from {low:.3g} to {high:.3g}" for name, low, high in each)
 
 
 def summarise(args: argparse.Namespace, run: Run, tally: Tally, seconds: float) -> dict[str, Any]:
@@ -218,6 +233,13 @@ def show(summary: dict[str, Any]) -> str:
     return "\n".join(f"{label:11}{text.format(**summary)}" for label, text in lines.items() if text)
 
 
+def say_complete(args: argparse.Namespace) -> None:
+    if args.plot and not args.plot.exists():
+        print(f"{args.plot} is not drawn, since no forecast is made now.", file=sys.stderr)
+    text = f"{args.output} is already complete, from the same engine, input and settings."
+    print(json.dumps({"output": str(args.output), "already_complete": True}) if args.json else text)
+
+
 def work(args: argparse.Namespace, ranks: Ranks) -> None:
     found = resuming.Resumption(args.engine or bundled.DEFAULT)
     if args.resume:
@@ -227,8 +249,13 @@ def work(args: argparse.Namespace, ranks: Ranks) -> None:
     args.engine = str(found.engine)
     engine = options.open_engine(args, ranks)
     data, source = read_input(args, resuming.input_spec(engine.spec, found.replaced), found.start)
-    keywords = options.sampling(args) | {"given": args.given, "ensemble": args.ensemble}
+    keywords = options.sampling(args, engine.spec)
+    keywords |= {"given": args.given, "ensemble": args.ensemble}
     run = Run(engine, data, args.frames, ranks=ranks, replaced=found.replaced, **keywords)
+    if args.resume and run.has_written(args.output):
+        if ranks.leads:
+            say_complete(args)
+        return
     plot_data = prepare_plot(args, run) if args.plot else None
 
     started = time.perf_counter()
@@ -242,7 +269,7 @@ def work(args: argparse.Namespace, ranks: Ranks) -> None:
     ranks.gather(None)  # so that a divergence fails all of them at once
     check_finite(tally)
     if ranks.leads:
-        warn_of_unfamiliar_frames(engine, tally)
+        warn_of_unfamiliar_frames(run, tally)
         summary = (
             options.describe(engine) | {"input": source} | summarise(args, run, tally, seconds)
         )

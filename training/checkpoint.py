@@ -11,13 +11,14 @@ import safetensors.torch
 from torch import Tensor
 
 from runtime import files
+from runtime.engine import model_files
 from runtime.engine.spec import Spec, known_fields
 from runtime.errors import EngineError
 from training.compact import Model, build_model
 from training.fingerprints import Fingerprints
 from training.model import Config
 
-KEY = "diffusion_rollout_checkpoint"
+KEY = model_files.CHECKPOINT_KEY
 FORMAT = 4  # a reader of format 3 does not know compact models
 
 
@@ -62,17 +63,19 @@ class Checkpoint:
 
     @classmethod
     def load(cls, path: Path) -> Self:
+        if path.exists() and model_files.is_data(path):
+            raise EngineError(
+                f"{path} holds data, not a model; `diffusion-rollout train` makes a model from it"
+            )
         try:
             with safetensors.safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}
             if KEY not in metadata:
-                raise ValueError("training.train did not write it")
+                raise ValueError("`diffusion-rollout train` did not write it")
             return cls.restore(metadata[KEY], safetensors.torch.load_file(path))
-        except (
-            safetensors.SafetensorError,
-            KeyError,
-            TypeError,
-            ValueError,
-            RuntimeError,
-        ) as error:
+        except safetensors.SafetensorError as error:
+            raise EngineError(
+                f"{path} is not a usable checkpoint: it is cut short, or not a .safetensors file"
+            ) from error
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:
             raise EngineError(f"{path} is not a usable checkpoint: {error}") from error

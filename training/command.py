@@ -1,8 +1,7 @@
-"""What `train` and `distill` share: their flags, and a run that can be stopped and resumed."""
+"""What `train` and `distill` share: a run that can be stopped and resumed."""
 
 import argparse
 import dataclasses
-import math
 import os
 import signal
 import sys
@@ -15,12 +14,13 @@ from typing import Any
 import torch
 
 from runtime import Spec, cli, files, readers
+from runtime.engine import model_files
 from runtime.errors import DeviceError, InputError
-from training import footprint, ranks
+from training import footprint, ranks, same_run
 from training.checkpoint import Checkpoint
 from training.compact_trainer import CompactTrainer
 from training.model import Config
-from training.presets import DEFAULT_STEPS, Recipe
+from training.presets import Recipe
 from training.trainer import Trainer, has_bf16, state_facts
 
 SAVE_SECONDS = 60
@@ -94,64 +94,6 @@ def describe(checkpoint: Checkpoint, output: Path) -> str:
     return text
 
 
-def parse_arguments(
-    parser: argparse.ArgumentParser, recipe: Recipe, batch: str = ""
-) -> argparse.Namespace:
-    """Add the shared flags, with the defaults of `recipe`, and parse. `batch` words its own."""
-    add, default = parser.add_argument, "default: %(default)s"
-    add("--data", type=Path, required=True, help=readers.HELP)
-    add("--output", type=Path, required=True, help="a .safetensors file")
-    add("--steps", type=cli.positive, help=f"default: {DEFAULT_STEPS}, unless --minutes is given")
-    add("--minutes", type=float, help="train for this long")
-    add("--batch", type=cli.positive, help=f"over all ranks; default: {batch or recipe.batch}")
-    add(
-        "--validation",
-        type=float,
-        default=recipe.validation,
-        help=f"the fraction of the data held out; {default}",
-    )
-    add(
-        "--ema",
-        type=float,
-        default=recipe.ema,
-        help=f"the decay of the weights' average; {default}",
-    )
-    add("--seed", type=cli.natural, default=recipe.seed)
-    add("--device", help="cpu or cuda:N; default: a GPU if there is one")
-    add("--compile", action="store_true", help="use torch.compile, which speeds up long runs")
-    add("--no-cuda-graph", action="store_true", help="launch a compact model's steps from Python")
-    add("--overwrite", action="store_true", help="replace the output, and any run left unfinished")
-    add("--resume", action="store_true", help="continue the unfinished run, if there is one")
-    add(
-        "--keep-outliers",
-        action="store_true",
-        help="accept values that look like fill values, such as -9999",
-    )
-    add(
-        "--time-step",
-        type=float,
-        metavar="T",
-        help="the time between frames, if the file gives none",
-    )
-    add(
-        "--spacing",
-        type=float,
-        nargs=2,
-        metavar=("X", "Y"),
-        help="the size of a cell, if the file gives none",
-    )
-    readers.add_arguments(parser)
-    args = parser.parse_args()
-    if not (0 <= args.validation < 1 and 0 <= args.ema < 1):
-        parser.error("--validation and --ema must be at least 0 and under 1")
-    if args.minutes is not None and not 0 < args.minutes < math.inf:
-        parser.error("--minutes must be positive")
-    stated = [*(args.spacing or ()), *([] if args.time_step is None else [args.time_step])]
-    if not all(0 < step < math.inf for step in stated):
-        parser.error("--time-step and --spacing must be positive")
-    return args
-
-
 def sampling_of(args: argparse.Namespace, data: readers.Trajectories) -> dict[str, Any]:
     """The fields of a spec that the file or the flags give."""
     if (args.time_step and data.time_step) or (args.spacing and data.spacing):
@@ -172,9 +114,18 @@ def read_data(args: argparse.Namespace, spec: Spec | None = None) -> readers.Tra
 
 
 def resumed_settings(args: argparse.Namespace) -> dict[str, Any]:
-    """Those of the unfinished run that this command goes on with, if there is one."""
+    """Those of the run that this command goes on with, or that finished its output."""
+    if finds_output(args):
+        header = model_files.checkpoint_header(args.output) or {}
+        return header.get("config", {}) | header.get("recipe", {})
     state = state_path(args)
     return state_facts(state)["settings"] if args.resume and state.exists() else {}
+
+
+def finds_output(args: argparse.Namespace) -> bool:
+    """Whether --resume meets a finished output, other than one that its run is to replace."""
+    replaces = args.overwrite and state_path(args).exists()
+    return args.resume and args.output.is_file() and not replaces
 
 
 def with_flags(recipe: Recipe, args: argparse.Namespace) -> Recipe:
@@ -192,17 +143,15 @@ def state_path(args: argparse.Namespace) -> Path:
 
 def check_output(args: argparse.Namespace, *inputs: Path) -> None:
     """Before the data is read."""
-    files.check_output(args.output, SUFFIXES, args.overwrite, [args.data, *inputs])
+    if not finds_output(args):
+        files.check_output(args.output, SUFFIXES, args.overwrite, [args.data, *inputs])
 
 
 def check_state(args: argparse.Namespace) -> None:
     """Once the output is claimed, so that the state is not that of a run under way."""
     state = state_path(args)
     if args.resume and not state.exists() and args.output.exists():
-        raise InputError(
-            f"{args.output} is finished, and has no run to resume; to replace it, pass --overwrite "
-            "without --resume"
-        )
+        raise InputError(f"another run has just finished {args.output}; repeat the command")
     if args.resume and not state.exists():
         note = f"{args.output} has no unfinished run, so this one starts from the beginning."
         print(note, file=sys.stderr)
@@ -223,6 +172,13 @@ def execute(
     """Train by `recipe`, and write the checkpoint."""
     device, state = ranks.choose_device(args.device), state_path(args)
     config = start.model.config if isinstance(start, Checkpoint) else start
+    kind = CompactTrainer if config.compact else Trainer
+
+    def confirm(place: ranks.Ranks) -> None:
+        trainer = kind(data, start, recipe, place, keep_outliers=True, cuda_graph=False)
+        same_run.check_finished(args.output, trainer, channels, facts)
+        if place.rank == 0:
+            print(f"{args.output} is already complete, from the same data and settings.")
 
     def train(place: ranks.Ranks) -> None:
         leads, claim = place.rank == 0, files.claimed(args.output, SUFFIXES, args.overwrite)
@@ -237,7 +193,7 @@ def execute(
                 footprint.check_training(config, recipe, on_machine / place.count, has_bf16(device))
             resumes = args.resume and state.exists()
             # An earlier release may have begun it, on data with outliers.
-            trainer = (CompactTrainer if config.compact else Trainer)(
+            trainer = kind(
                 data,
                 start,
                 recipe,
@@ -265,7 +221,7 @@ def execute(
     torch.set_flush_denormal(True)
     try:
         with ranks.join(device) as place:
-            train(place)
+            (confirm if finds_output(args) else train)(place)
     except torch.OutOfMemoryError as error:
         raise DeviceError(f"{device} is out of memory; lower --batch") from error
     finally:

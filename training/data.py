@@ -61,7 +61,10 @@ def hold_out(
     data = wrap(data)
     trajectories, frames = data.shape[:2]
     if frames < window:
-        raise InputError(f"a window needs {window} frames, and the data has {frames}")
+        raise InputError(
+            f"training needs {window} frames in a row (--context plus --future), and the "
+            f"data's trajectories have {frames}"
+        )
     if share == 0:
         return data, None
     if trajectories > 1:

@@ -1,18 +1,18 @@
-"""Turn a trained model into a sampler of one or two DDIM steps, whose samples keep their spread."""
+"""Make a trained model faster: one or two denoising steps a sample, with the same spread."""
 
 import argparse
 import dataclasses
 import math
 import sys
-from pathlib import Path
 from typing import Any
 
 from runtime import Spec, cli, readers
 from runtime.errors import InputError
 from runtime.readers.layout.fields import engine_names
+from training import flags
 from training.presets import DISTILLATION
 
-with cli.needs_extra("export"):
+with cli.needs_extra("export", lambda: flags.distill_parser(__doc__)):
     from training import command
     from training.checkpoint import Checkpoint
     from training.parent import is_its_data
@@ -62,14 +62,8 @@ def sampling_of(
 
 
 def main() -> None:
-    parser = cli.parser("training.distill", __doc__)
-    add = parser.add_argument
-    add("model", type=Path, help="a checkpoint, which is left as it is")
-    add("--ddim-steps", type=int, choices=(1, 2), default=1, help="default: %(default)s")
-    weight: dict[str, Any] = {"type": float, "default": 0.0, "metavar": "WEIGHT"}
-    add("--spectrum", **weight, help="keep the fine scales of fields that would blur; try 0.05")
-    add("--overshoot", **weight, help="keep each field within the truth's range; try 0.1")
-    args = command.parse_arguments(parser, DISTILLATION)
+    parser = flags.distill_parser(__doc__)
+    args = flags.parse(parser)
     if not (0 <= args.spectrum < math.inf and 0 <= args.overshoot < math.inf):
         parser.error("--spectrum and --overshoot must be 0 or more")
     command.check_output(args, args.model)

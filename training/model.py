@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from training.presets import DEFAULT_CONTEXT, DEFAULT_FUTURE
+
 # Queries and keys have unit length and logits are LOGIT_SCALE times their cosine. exp(11) is just
 # inside fp16, so attention needs no running maximum, whatever the weights and the input.
 LOGIT_SCALE = 11.0
@@ -24,8 +26,8 @@ class Config:
 
     grid: tuple[int, int] = (64, 64)
     channels: int = 1
-    context: int = 4
-    future: int = 6
+    context: int = DEFAULT_CONTEXT
+    future: int = DEFAULT_FUTURE
     patch: int = 8
     width: int = 128
     depth: int = 10

@@ -38,6 +38,7 @@ COMPACT_PRESETS: dict[str, dict[str, Any]] = {
 
 SYMMETRIES = ("shift", "flip", "transpose")
 DEFAULT_STEPS = 2000
+DEFAULT_CONTEXT, DEFAULT_FUTURE = 4, 6
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from runtime import backends, cli, files, memory
-
-with cli.needs_extra("export"):
-    from training.simulators import (
-        anisotropic_diffusion,
-        cahn_hilliard,
-        gray_scott,
-        turbulent_layer,
-    )
+from training.simulators import anisotropic_diffusion, cahn_hilliard, gray_scott, turbulent_layer
 
 # Each has a default GRID and a function `trajectory(rng, frames, grid)`.
 SIMULATORS = {

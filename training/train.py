@@ -1,4 +1,4 @@
-"""Train a DiT on trajectories and write its checkpoint. For several GPUs, use torchrun."""
+"""Train a model on trajectories and write its checkpoint. For several GPUs, use torchrun."""
 
 import argparse
 import dataclasses
@@ -9,64 +9,26 @@ from typing import Any
 
 from runtime import Trajectories, cli
 from runtime.errors import InputError
-from training.presets import COMPACT, COMPACT_PRESETS, PRESETS, SYMMETRIES, SYSTEMS, Recipe
+from runtime.readers.layout.roles import split
+from training import flags
+from training.presets import COMPACT, COMPACT_PRESETS, PRESETS, SYSTEMS, Recipe
 
-with cli.needs_extra("export"):
+with cli.needs_extra("export", lambda: flags.train_parser(__doc__)):
     from training import command, footprint, ranks, sizing, survey
     from training.data import hold_out
     from training.model import Config
 
-PAPER_PRESET = "tokens-640"
 SIZE_FLAGS = ("patch", "width", "depth", "attention_every")
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = cli.parser("training.train", __doc__)
-    add, default = parser.add_argument, "default: %(default)s"
-    add(
-        "--preset",
-        choices=[*COMPACT_PRESETS, *PRESETS],
-        help=f"default: compact, or the paper's {PAPER_PRESET} if --mask or --loss is given",
-    )
-    add("--predict", choices=("state", "change"), help="default: change, or as the preset says")
-    add("--context", type=cli.positive, default=Config.context, metavar="C", help=default)
-    add("--future", type=cli.positive, default=Config.future, metavar="F", help=default)
-    add("--channels", nargs="+", metavar="NAME", help="a name for each; default: the file's")
-    add(
-        "--periodic",
-        nargs="*",
-        choices=("x", "y"),
-        help="default: as the file, preset or data says",
-    )
-    add("--symmetries", nargs="*", choices=SYMMETRIES, help="to augment scalar fields")
-
-    add = parser.add_argument_group(
-        "a compact model", "Its sizes suit the data and the budget."
-    ).add_argument
-    add("--conserve", nargs="*", metavar="NAME", help="the fields whose totals must not change")
-    add("--patch", type=int, choices=(2, 4, 8), help="cells along each side of a patch")
-    add("--width", type=int, choices=(32, 64, 128, 256), help="values in a token")
-    add("--depth", type=cli.positive, help="the number of blocks")
-    add("--attention-every", type=cli.natural, metavar="N", help="blocks; 0 for no attention")
-    add(
-        "--unroll",
-        type=cli.positive,
-        metavar="N",
-        help=f"windows in an example; default: {COMPACT.unroll}",
-    )
-    add("--rate", type=float, default=None, metavar="FACTOR", help="multiplies the learning rates")
-
-    add = parser.add_argument_group("the paper's model").add_argument
-    add("--mask", choices=("full", "causal"), help="default: full, or causal in a system's preset")
-    add("--loss", choices=("diffusion", "regression"), help="default: diffusion")
-    args = command.parse_arguments(
-        parser, Recipe(), "8, or for a compact model what suits the device"
-    )
+    parser = flags.train_parser(__doc__)
+    args = flags.parse(parser)
 
     # A run goes on as it began, also if the paper's model was the default then.
     resumed = command.resumed_settings(args)
     paper = args.mask or args.loss or (resumed and not resumed.get("compact"))
-    args.preset = args.preset or (PAPER_PRESET if paper else "compact")
+    args.preset = args.preset or (flags.PAPER_PRESET if paper else "compact")
     others = (
         ("conserve", *SIZE_FLAGS, "unroll", "rate") if args.preset in PRESETS else ("mask", "loss")
     )
@@ -161,15 +123,35 @@ def conserved_channels(
     return chosen
 
 
+def channel_names(args: argparse.Namespace, data: Trajectories) -> tuple[str, ...]:
+    """Commas part the names of --channels only if there are too few otherwise."""
+    count = data.shape[2]
+    names = args.channels or data.channels or [f"channel_{index}" for index in range(count)]
+    if len(names) < count:
+        names = split(",".join(names))
+    if len(names) != count:
+        raise InputError(
+            f"--channels needs one name for each of the data's channels, which is {count}, and it "
+            f"gives {len(names)}: {shlex.join(names)}"
+        )
+    return tuple(names)
+
+
 def main() -> None:
     args = parse_arguments()
     command.check_output(args)
     data = command.read_data(args)
-    channels = tuple(
-        args.channels or data.channels or (f"channel_{index}" for index in range(data.shape[2]))
-    )
-    if len(channels) != data.shape[2]:
-        raise InputError(f"--channels gives {len(channels)} names for {data.shape[2]} channels")
+    channels = channel_names(args, data)
+    if args.conserve:  # a comma parts two names, unless it is in one
+        args.conserve = [
+            name for word in args.conserve for name in ([word] if word in channels else split(word))
+        ]
+    if data.shape[1] < args.context + args.future:
+        raise InputError(
+            f"training needs {args.context + args.future} frames in a row (--context "
+            f"{args.context} + --future {args.future}), and the data's trajectories have "
+            f"{data.shape[1]}; lower those flags, or use longer trajectories"
+        )
     shape = {
         "grid": data.shape[3:],
         "channels": len(channels),

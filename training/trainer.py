@@ -18,7 +18,7 @@ from runtime import files
 from runtime.engine.spec import Spec
 from runtime.errors import InputError
 from runtime.readers import Trajectories, wrap
-from training import diffusion, distillation, optimizers
+from training import diffusion, distillation, optimizers, same_run
 from training.checkpoint import Checkpoint
 from training.compact import Model, build_model
 from training.data import Examples, channel_statistics, check_symmetries, hold_out
@@ -264,12 +264,10 @@ class Trainer:
         facts = state_facts(path)
         if facts["settings"].get("format") in range(1, STATE_FORMAT):
             self._format = facts["settings"]["format"]
-        defaults = dataclasses.asdict(Config()) | dataclasses.asdict(Recipe())
-        stored = json.loads(json.dumps(defaults)) | facts["settings"]
-        if changed := [key for key, value in self._settings().items() if stored.get(key) != value]:
+        if changes := same_run.differences(facts["settings"], self._settings()):
             raise InputError(
-                f"{path} is from a run with another {' and '.join(changed)}; resume it with the "
-                "flags and data that began it, or pass --overwrite without --resume"
+                f"cannot resume {path}: it was begun with {changes}. Resume it so, or choose "
+                "another --output for a new model"
             )
 
         groups: dict[str, dict[str, Tensor]] = {}

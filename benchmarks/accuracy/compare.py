@@ -23,7 +23,7 @@ def interval(estimate: Estimate) -> Json:
 
 def figures(scores: Scores, reference: Scores | None) -> Json:
     """Differences are these scores less the reference's, where neither diverged."""
-    found = {name: estimates.mean(scores[name]) for name in summary.MEANS}
+    found = {name: estimates.mean(scores[name]) for name in summary.AVERAGED_SCORES}
     differences = {}
     if reference is not None:
         differences = {name: estimates.mean(scores[name] - reference[name]) for name in found}

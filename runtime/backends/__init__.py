@@ -22,8 +22,6 @@ from runtime import _core, extras
 from runtime.engine.spec import Spec
 from runtime.errors import DeviceError, EngineError, InputError
 
-ONNX_BACKENDS = ("onnxruntime", "openvino")
-
 
 class Denoiser(Protocol):
     def prepare(self, rows: int) -> None:
@@ -50,6 +48,30 @@ def default_threads() -> int:
     return len(os.sched_getaffinity(0))
 
 
+def _load_onnxruntime(file: _core.EngineFile, device: _core.Device, threads: int) -> Backend:
+    from runtime.backends.onnxruntime import OnnxRuntimeCpu, OnnxRuntimeCuda
+
+    return OnnxRuntimeCuda(file, device) if device.is_gpu else OnnxRuntimeCpu(file, device, threads)
+
+
+def _has_openvino() -> bool:
+    return all(map(find_spec, ("openvino", "onnx")))
+
+
+def _load_openvino(file: _core.EngineFile, device: _core.Device, threads: int) -> Backend:
+    if device.is_gpu:
+        raise DeviceError("OpenVINO runs on the CPU only; use the onnxruntime back end")
+    if not _has_openvino():
+        raise EngineError(f"OpenVINO is not installed; {extras.install_command('openvino')}")
+    from runtime.backends.openvino import OpenVino
+
+    return OpenVino(file, device, threads)
+
+
+# What --backend lists. Each is named after its module here, which is imported only when chosen.
+ONNX_BACKENDS = {"onnxruntime": _load_onnxruntime, "openvino": _load_openvino}
+
+
 def load(
     file: _core.EngineFile, device: _core.Device, choice: str | Loader | None, threads: int
 ) -> Backend | None:
@@ -70,17 +92,7 @@ def load(
 
         return TensorRT(file, device)
 
-    has_openvino = all(map(find_spec, ("openvino", "onnx")))
     # A compact model runs faster on ONNX Runtime, which also starts sooner.
-    prefers_openvino = has_openvino and not device.is_gpu and not Spec.of(file).central
-    if choice == "openvino" or (choice is None and prefers_openvino):
-        if device.is_gpu:
-            raise DeviceError("OpenVINO runs on the CPU only; use the onnxruntime back end")
-        if not has_openvino:
-            raise EngineError(f"OpenVINO is not installed; {extras.install_command('openvino')}")
-        from runtime.backends.openvino import OpenVino
-
-        return OpenVino(file, device, threads)
-    from runtime.backends.onnxruntime import OnnxRuntimeCpu, OnnxRuntimeCuda
-
-    return OnnxRuntimeCuda(file, device) if device.is_gpu else OnnxRuntimeCpu(file, device, threads)
+    prefers_openvino = _has_openvino() and not device.is_gpu and not Spec.of(file).central
+    name = choice or ("openvino" if prefers_openvino else "onnxruntime")
+    return ONNX_BACKENDS[name](file, device, threads)

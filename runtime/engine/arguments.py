@@ -111,7 +111,8 @@ def first_frame(shape: tuple[int, ...], spec: Spec, given: int | None) -> int:
             f"{given} frames are to be taken as given, but the input holds only {held} frames"
         )
     if given < spec.context:
-        raise InputError(
-            f"this engine needs {spec.context} frames of context, and {given} are given"
-        )
+        cause = f"the input holds only {held}"
+        if held >= spec.context:
+            cause = f"--given is {given}; make it {spec.context} or more"
+        raise InputError(f"this engine forecasts from {spec.context} observed frames, and {cause}")
     return given - spec.context

@@ -23,6 +23,7 @@ from runtime.engine.arguments import (
     read_members,
     whole_number,
 )
+from runtime.engine.model_files import open_engine_file
 from runtime.engine.results import Result, Settings, Window, report_columns
 from runtime.engine.spec import Spec
 from runtime.engine.stream import Sink, State, Stream
@@ -63,7 +64,7 @@ class Engine:
         capture: bool = True,
     ) -> None:
         self.path = bundled.resolve(path)
-        file = _core.EngineFile(os.fsencode(self.path))
+        file = open_engine_file(path)
         self.kind = file.kind
         self.spec = Spec.of(file)
         self.sha256 = hashlib.sha256(file.data).hexdigest()

@@ -17,7 +17,7 @@ import numpy as np
 from runtime.engine.spec import Spec
 from runtime.errors import InputError
 from runtime.readers import sources
-from runtime.readers.formats import FORMATS
+from runtime.readers.formats import FORMAT_NAMES
 from runtime.readers.formats.store import Store
 from runtime.readers.layout import roles
 from runtime.readers.layout.part import Request
@@ -38,7 +38,7 @@ __all__ = [
     "wrap",
 ]
 
-HELP = f"a {FORMATS} file, or a folder of them"
+HELP = f"a {FORMAT_NAMES} file, or a folder of them"
 Words = str | Sequence[str] | None
 
 

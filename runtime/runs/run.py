@@ -1,5 +1,6 @@
 """A run from an input to an output file: in flat memory, on any number of ranks, and resumable."""
 
+import dataclasses
 import functools
 import hashlib
 import json
@@ -26,7 +27,7 @@ from runtime.runs import ensembles, resuming
 from runtime.runs.rank_work import RankWork, Watcher
 from runtime.runs.ranks import ALONE, Ranks
 from runtime.runs.tally import Tally
-from runtime.writers import Contents, Labels, Sources, Unfinished, Writer
+from runtime.writers import Contents, Labels, Sources, Unfinished, Writer, same_run
 from runtime.writers.contents import BLOCK_VALUES, OF_ROLLOUTS
 from runtime.writers.journal import Journal
 from runtime.writers.numpy_files import model_change_file
@@ -70,6 +71,8 @@ def forecast(
         engine = engine.with_file(found.engine)
         warnings.warn(found.note, stacklevel=2)
     run = Run(engine, data, frames, ranks=ranks, replaced=found.replaced, **keywords)
+    if resume and not overwrite and run.has_written(path):
+        raise InputError(f"{path} is already complete, from the same engine, input and settings")
     with run.writing(path, overwrite, resume) as note:
         if found.replaced:
             warnings.warn(note, stacklevel=2)
@@ -132,6 +135,18 @@ class Run:
     def _contexts(self, spec: Spec) -> Trajectories:
         return self.data.view(time=slice(max(self.given - spec.context, 0), self.given))
 
+    def observed(self, row: int) -> np.ndarray:
+        """The frames (time, channel, x, y) that a trajectory's forecast starts from."""
+        return self._contexts(self.engine.spec)[row // self._members]
+
+    def has_written(self, output: Path) -> bool:
+        """Whether `output` is finished. One that another run may have written is refused."""
+        if not self.ranks.on_leader(lambda: output.is_file() and not Unfinished(output).stored()):
+            return False
+        identity = self._identity(self._digest_contexts(self._input_spec), FORMAT)
+        self.ranks.on_leader(lambda: same_run.check_finished(output, identity))
+        return True
+
     @contextmanager
     def writing(self, output: Path, overwrite: bool, resume: bool) -> Iterator[str]:
         """Begin or resume an output. Yields what became of an earlier run, for the user."""
@@ -152,7 +167,9 @@ class Run:
             if stored := resume and unfinished.stored():
                 return self._go_on(unfinished, stored, identity, sources)
             discarded = unfinished.has_work()
-            unfinished.begin(self.contents, self.labels, identity, sources, overwrite)
+            recorded = {**self.labels.run, "input_sha256": identity["input"]}
+            labels = dataclasses.replace(self.labels, run=recorded)
+            unfinished.begin(self.contents, labels, identity, sources, overwrite)
             if resume:
                 return f"{output} has no unfinished run, so this one starts from the beginning."
             return f"The unfinished run of {output} is discarded." if discarded else ""

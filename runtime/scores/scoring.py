@@ -27,9 +27,26 @@ LARGEST_FIELD_ERROR = 100
 def add_data_arguments(parser: argparse.ArgumentParser) -> None:
     """The flags that name the trajectories to score, and say where to split them."""
     add = parser.add_argument
-    add("--input", type=Path, required=True, metavar="FILE", help=readers.HELP)
-    add("--given", type=cli.positive, metavar="N", help="how many frames are observed; default: C")
-    add("--frames", type=cli.positive, metavar="N", help="how many to score; default: all the rest")
+    add(
+        "--input",
+        "--data",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help=f"the true trajectories: {readers.HELP}",
+    )
+    add(
+        "--given",
+        type=cli.positive,
+        metavar="N",
+        help="forecast from the first N frames; default: as many as the model reads",
+    )
+    add(
+        "--frames",
+        type=cli.positive,
+        metavar="N",
+        help="how many frames to score; default: all the rest",
+    )
     readers.add_arguments(parser)
 
 

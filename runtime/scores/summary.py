@@ -9,7 +9,7 @@ from runtime.scores import estimates
 from runtime.scores.estimates import Estimate
 from runtime.scores.scoring import Scores
 
-MEANS = ("rel_l2", "vrmse", "t_above_0_9", "spectrum_distance")
+AVERAGED_SCORES = ("rel_l2", "vrmse", "t_above_0_9", "spectrum_distance")
 
 
 def sort_key(scores: Scores, error: str = "rel_l2") -> tuple[int, float]:

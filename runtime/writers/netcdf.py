@@ -39,8 +39,16 @@ class NetCdf:
             file.write(bytes(len(HDF5_SIGNATURE)))
         return offsets
 
-    def seal(self, file: BinaryIO, contents: object, offsets: object) -> None:
+    def seal(self, file: BinaryIO, contents: object, offsets: object, run: object) -> None:
         file.write(HDF5_SIGNATURE)
+
+    def recorded_run(self, path: Path) -> Mapping[str, Any] | None:
+        try:
+            with h5netcdf.File(path, "r") as file:
+                found = {key: np.asarray(value).tolist() for key, value in file.attrs.items()}
+            return found | {"input": found["input_sha256"], "engine": found["engine_sha256"]}
+        except (OSError, KeyError):
+            return None
 
     def add_model_change(self, path: Path, change: model_change.ModelChange, output: Path) -> None:
         with h5netcdf.File(path, "r+") as file:

@@ -16,6 +16,7 @@ from runtime.writers.contents import Array, Contents
 from runtime.writers.labels import Labels
 
 BLOCK_BYTES = 2**15
+RUN_KEY = "diffusion_rollout_run"
 
 
 class Npy:
@@ -24,8 +25,11 @@ class Npy:
         os.truncate(path, len(_header(frames)) + frames.nbytes)
         return {"frames": len(_header(frames))}
 
-    def seal(self, file: BinaryIO, contents: Contents, offsets: object) -> None:
+    def seal(self, file: BinaryIO, contents: Contents, offsets: object, run: object) -> None:
         file.write(_header(contents.arrays["frames"]))
+
+    def recorded_run(self, path: Path) -> None:
+        return None
 
     def add_model_change(self, path: Path, change: model_change.ModelChange, output: Path) -> None:
         """In a file beside it, since a .npy file holds one array."""
@@ -49,9 +53,17 @@ class Npz:
         os.truncate(path, end)
         return offsets
 
-    def seal(self, file: BinaryIO, contents: Contents, offsets: Mapping[str, int]) -> None:
+    def seal(
+        self,
+        file: BinaryIO,
+        contents: Contents,
+        offsets: Mapping[str, int],
+        run: Mapping[str, Any] | None,
+    ) -> None:
         target: Any = _Around(file)
         with zipfile.ZipFile(target, "w") as archive:
+            if run:  # as the archive's comment, which numpy.load passes over
+                archive.comment = json.dumps({RUN_KEY: run}).encode()
             for name, array in contents.arrays.items():
                 with archive.open(_entry(name), "w", force_zip64=True) as member:
                     member.write(_header(array))
@@ -59,6 +71,13 @@ class Npz:
                     for done in range(0, array.nbytes, BLOCK_BYTES):
                         member.write(target.next_block(min(BLOCK_BYTES, array.nbytes - done)))
         file.truncate()
+
+    def recorded_run(self, path: Path) -> Mapping[str, Any] | None:
+        try:
+            with zipfile.ZipFile(path) as archive:
+                return dict(json.loads(archive.comment)[RUN_KEY])
+        except (zipfile.BadZipFile, ValueError, KeyError, TypeError):
+            return None
 
     def add_model_change(self, path: Path, change: model_change.ModelChange, output: Path) -> None:
         with (

@@ -12,7 +12,7 @@ import numpy as np
 
 from runtime import files
 from runtime.errors import InputError, RolloutError
-from runtime.writers import journal, model_change
+from runtime.writers import journal, model_change, same_run
 from runtime.writers.contents import OF_ROLLOUTS, Contents
 from runtime.writers.formats import SUFFIXES, format_of
 from runtime.writers.journal import Journal
@@ -167,21 +167,14 @@ class Unfinished:
         sync(self.folder, self.folder.parent)
 
     def check_resumable(self, stored: Mapping[str, Any], run: Mapping[str, Any]) -> None:
-        changes = [
-            f"the {key} has changed"
-            if key in ("engine", "input")
-            else f"{key.replace('_', '-')} was {stored['run'].get(key)} and is now {value}"
-            for key, value in run.items()
-            if stored["run"].get(key) != value
-        ]
-        if changes:
-            remedy = "Repeat the first command with --resume"
-            if "the engine has changed" in changes and "bundled_model" in stored:
-                changes = ["the engine has changed"]  # and with it the default settings
+        if changes := same_run.differences(stored["run"], run):
+            remedy = "Resume it with that" if len(changes) == 1 else "Resume it with those"
+            if "another engine" in changes and "bundled_model" in stored:
+                changes = ["another engine"]  # and with it other default settings
                 remedy = "Leave out --engine to use the run's own copy of its engine"
             raise InputError(
-                f"cannot resume {self.output}: {', '.join(changes)}. "
-                f"{remedy}, or pass {START_AGAIN}"
+                f"cannot resume {self.output}: it was begun with {', '.join(changes)}. "
+                f"{remedy}, or choose another --output for a new forecast"
             )
         for name, size in stored["sizes"].items():
             if not (part := self.folder / name).exists() or part.stat().st_size < size:
@@ -210,7 +203,9 @@ class Unfinished:
             size = stored["sizes"][self.data.name]
             model_change.restore_structure(self.data, self.structure_copy, size, contents, offsets)
         with self.data.open("r+b") as file:
-            kind.seal(file, contents, offsets)
+            # A run of an earlier format may have read its input otherwise, or changed its model.
+            is_plain = self.first_format() == FORMAT and not attributes
+            kind.seal(file, contents, offsets, stored["run"] if is_plain else None)
         model_change_file(name).unlink(missing_ok=True)  # that of an output which this replaces
         if attributes:
             records = Journal.records(self.journal, contents.rows)
@@ -224,7 +219,7 @@ class Unfinished:
                 f"{self.output} has appeared since the run began; move it away, and pass --resume"
                 if self.stored()
                 else f"{self.output} exists, and has no unfinished run to resume; "
-                "pass --overwrite to replace it"
+                "choose another output"
             )
         if not (overwrite or resume):
             if self.has_work():

@@ -12,6 +12,7 @@ from export import grids, models, onnx_engine, parity
 from export.onnx_graph import build_graph
 from export.plan import trial
 from runtime import Engine, InputError, Withheld
+from runtime.backends import ONNX_BACKENDS
 from runtime.engine.meaning import Landmarks, Meaning
 from tests.support import oracle
 from tests.support.commands import refusal, succeed
@@ -19,7 +20,7 @@ from tests.support.denoisers import assert_same, lenient
 from tests.support.models import COMPACT, SMALL, random_checkpoint, random_context
 from training.model import Config
 
-BACKENDS = ["onnxruntime", "openvino"]
+BACKENDS = list(ONNX_BACKENDS)
 
 
 def open_engine(checkpoint, folder, backend="onnxruntime", **options):
@@ -48,7 +49,7 @@ def random_fields(rng, axes):
 @pytest.mark.parametrize("seed", range(8))
 def test_any_shape_matches_pytorch(seed, tmp_path):
     checkpoint = random_checkpoint(seed, **random_fields(np.random.default_rng(seed), 2))
-    engine = open_engine(checkpoint, tmp_path, BACKENDS[seed % 4 == 3])
+    engine = open_engine(checkpoint, tmp_path, "openvino" if seed % 4 == 3 else "onnxruntime")
     assert parity.check(checkpoint.model, engine.denoise, half=False).error < 1e-5
 
 

@@ -12,13 +12,14 @@ import torch
 
 from export import models, onnx_engine, parity
 from runtime import Engine, EngineError, InputError, Spec, _core
+from runtime.backends import ONNX_BACKENDS
 from tests.support import oracle
 from tests.support.commands import succeed
 from tests.support.denoisers import assert_same
 from tests.support.models import SMALL, random_checkpoint, random_context
 from tests.support.paths import STORED
 
-BACKENDS = ["onnxruntime", "openvino"]
+BACKENDS = list(ONNX_BACKENDS)
 
 
 @pytest.fixture(params=BACKENDS)

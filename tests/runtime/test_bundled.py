@@ -36,7 +36,10 @@ def test_with_no_flags_it_forecasts_the_bundled_start():
 def test_input_in_other_units_is_named_and_not_trusted():
     np.save("signed.npy", 2 * np.load(bundled.start("cahn-hilliard")) - 1)
     run = succeed("runtime.rollout", "--input=signed.npy", "--frames=2", "--json")
-    assert "far outside the training data (concentration" in run.err
+    assert "far outside the training data" in run.err
+    low = np.load("signed.npy")[0, -4:].min()
+    assert f"have concentration from {low:.3g} to" in run.err
+    assert f"trained on concentration from {Engine().spec.minimum[0]:.3g} to" in run.err
     assert json.loads(run.out)["trusted_fraction"] == 0
 
 

@@ -35,7 +35,9 @@ def report(*arguments):
 def test_it_says_which_back_ends_work_and_why_not(monkeypatch):
     monkeypatch.setitem(sys.modules, "runtime.backends.openvino", None)
     found = {row["name"]: row for row in report()["backends"]}
-    assert [name for name, row in found.items() if row["works"]] == ["ONNX Runtime CPU"]
+    assert found["ONNX Runtime CPU"]["works"]
+    assert not any(found[name]["works"] for name in ("OpenVINO", "ONNX Runtime CUDA"))
+    assert not any(row["works"] for row in found.values() if row["engine"] != "dit.onnx")
     assert "pip install 'openvino>=" in found["OpenVINO"]["detail"]
     assert "no NVIDIA driver" in found["Triton kernels"]["detail"]
     assert "no NVIDIA driver" in succeed(INFO).out

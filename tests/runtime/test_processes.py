@@ -14,6 +14,7 @@ import torch
 
 from export import calibrate
 from runtime import Calibration, InputError, files, memory
+from runtime.backends import ONNX_BACKENDS
 from tests.support.commands import refusal, succeed
 from tests.support.models import random_context
 from tests.support.paths import ROOT, SCRIPT
@@ -109,13 +110,13 @@ def test_a_file_system_that_lacks_a_call_still_gets_the_result(call, monkeypatch
 
 def test_resuming_never_replaces_a_finished_model():
     MODEL.write_text("finished")
-    assert "is finished" in refusal(*TRAIN, "--resume", "--overwrite")
+    assert "does not record which data" in refusal(*TRAIN, "--resume", "--overwrite")
     assert MODEL.read_text() == "finished"
 
 
 def test_a_link_is_judged_by_where_it_leads():
     MODEL.symlink_to("missing/model.safetensors")
-    with pytest.raises(InputError, match="missing is not a writable folder"):
+    with pytest.raises(InputError, match="missing does not exist"):
         files.check_output(MODEL, [MODEL.suffix], overwrite=True)
 
 
@@ -199,7 +200,7 @@ assert os.wait()[1] == 0 and (run(True) == expected).all()
 """
 
 
-@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+@pytest.mark.parametrize("backend", ONNX_BACKENDS)
 def test_an_engine_that_has_run_on_several_threads_works_in_forked_children(small_onnx, backend):
     pytest.importorskip(f"runtime.backends.{backend}")
     run = python("-c", FORKING, small_onnx, backend)

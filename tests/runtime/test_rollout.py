@@ -114,7 +114,7 @@ def test_existing_files_are_safe(flags, tmp_path):
     assert (tmp_path / "out.npy").read_text() == "mine"
     for name in ("start.npy", "link.npy"):
         assert "also an input" in refusal(ROLLOUT, *flags, "--output", name, "--overwrite")
-    assert "not a writable folder" in refusal(ROLLOUT, *flags, "--output=no/out.npy")
+    assert "the folder no does not exist" in refusal(ROLLOUT, *flags, "--output=no/out.npy")
     assert ".npy or .npz or .h5 or .nc" in refusal(ROLLOUT, *flags, "--output=out.csv")
 
 

@@ -142,15 +142,22 @@ def test_a_resumed_run_ends_as_an_unbroken_one(data, how, kind):
     assert not Path("broken.safetensors").exists()
 
     assert "unfinished run" in refusal(*command)
-    assert "another batch and seed" in refusal(*command, "--resume", "--seed=1", "--batch=4")
+    assert "--seed 0" in refusal(*command, "--resume", "--seed=1", "--batch=4")
     np.save("other.npy", data + 1)
-    assert "another data" in refusal(*command, "--resume", "--data=other.npy")
+    assert "other data" in refusal(*command, "--resume", "--data=other.npy")
     with mock.patch.object(kind, "step", autospec=True, side_effect=kind.step) as step:
         succeed(*command, "--resume")
     assert step.call_count == (5 if how == "SIGKILL" else 4)
     torch.testing.assert_close(
         weights("broken.safetensors"), weights("whole.safetensors"), rtol=0, atol=0
     )
+
+    finished = Path("broken.safetensors").read_bytes()
+    assert "already complete" in succeed(*command, "--resume").out
+    for flag, cause in {"--steps=9": "with --steps 8.", "--data=other.npy": "other data"}.items():
+        message = refusal(*command, "--resume", flag)
+        assert cause in message and "--overwrite" not in message
+    assert Path("broken.safetensors").read_bytes() == finished
 
 
 def test_a_state_saved_before_objectives_were_recorded_resumes():

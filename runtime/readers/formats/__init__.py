@@ -1,6 +1,6 @@
 """Finds the files of a data set, and opens each by its content. Libraries load when needed.
 
-To add a format, subclass `store.Store` in a module of this folder. Then name it in `FORMATS`,
+To add a format, subclass `store.Store` in a module of this folder. Then name it in `FORMAT_NAMES`,
 `SUFFIXES` and `MARKS` (its first bytes), and open it in `open_store`.
 """
 
@@ -12,7 +12,7 @@ from runtime.errors import InputError
 from runtime.readers.formats.numpy_files import NumpyStore
 from runtime.readers.formats.store import Store, errors_naming, natural_key
 
-FORMATS = ".npy, .npz, HDF5, NetCDF, .mat or Zarr"
+FORMAT_NAMES = ".npy, .npz, HDF5, NetCDF, .mat or Zarr"
 SUFFIXES = (".npy", ".npz", ".h5", ".hdf5", ".hdf", ".he5", ".nc", ".nc4", ".cdf", ".mat")
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 MARKS = {
@@ -53,7 +53,7 @@ def list_files(path: Path) -> tuple[list[Path], list[Path]]:
         remedy = f"; name one of its folders, such as {folders[0]}" if folders else ""
         if inside and (what := UNREAD.get(identify(inside[0]))):
             remedy = f"; {inside[0].name} is {what}"
-        raise InputError(f"{path} holds no {FORMATS} files{remedy}")
+        raise InputError(f"{path} holds no {FORMAT_NAMES} files{remedy}")
     return found, sorted(set(inside) - set(found))
 
 
@@ -62,7 +62,7 @@ def why_unread(entry: Path) -> str:
     return (
         "subfolders are not read"
         if entry.is_dir()
-        else f"its suffix is not that of a {FORMATS} file"
+        else f"its suffix is not that of a {FORMAT_NAMES} file"
     )
 
 
@@ -123,5 +123,5 @@ def open_store(path: Path) -> Store:
             from runtime.readers.formats.xarray_files import open_netcdf, open_zarr
 
             return open_zarr(path) if kind == "zarr" else open_netcdf(path, kind == "cdf5")
-    what = f"not a {FORMATS} file" if path.stat().st_size else "empty"
+    what = f"not a {FORMAT_NAMES} file" if path.stat().st_size else "empty"
     raise InputError(f"{path} is {what}" + (f", but {UNREAD[kind]}" if kind in UNREAD else ""))

@@ -122,16 +122,16 @@ def test_changes_are_refused_and_the_run_is_kept(toy):
     np.save("other.npy", np.where(toy.start == toy.start[2, 2, 1, 3, 3], 0, toy.start))
     write_bare_engine(Path("other.onnx"), toy_rollout.SPEC, note="trained on")
     for flag, cause in {
-        "--seed=1": "seed was 0 and is now 1",
-        "--frames=24": "frames was 23",
-        "--tau=4": "tau was 5.0",
-        "--step=2": "step was None",
-        "--samples=3": "samples was 2",
-        "--ddim-steps=2": "ddim-steps was 1",
-        "--ensemble=2": "ensemble was 1",
-        "--given=2": "given was 3",
-        "--input=other.npy": "the input has changed",
-        "--engine=other.onnx": "the engine has changed",
+        "--seed=1": "begun with --seed 0.",
+        "--frames=24": "--frames 23",
+        "--tau=4": "--tau 5.0",
+        "--step=2": "no --step",
+        "--samples=3": "--samples 2",
+        "--ddim-steps=2": "--ddim-steps 1",
+        "--ensemble=2": "--ensemble 1",
+        "--given=2": "--given 3",
+        "--input=other.npy": "another input",
+        "--engine=other.onnx": "another engine",
     }.items():
         assert cause in refusal(ROLLOUT, *toy.flags, "--output=out.nc", "--resume", flag)
     assert "holds an unfinished run" in refusal(ROLLOUT, *toy.flags, "--output=out.nc")
@@ -140,7 +140,31 @@ def test_changes_are_refused_and_the_run_is_kept(toy):
     shutil.copy("toy.onnx", "moved.onnx")
     os.utime("start.npy")
     succeed(ROLLOUT, *toy.flags, "--output=out.nc", "--resume", "--engine=moved.onnx")
-    assert "no unfinished run" in refusal(ROLLOUT, *toy.flags, "--output=out.nc", "--resume")
+    assert "already complete" in succeed(ROLLOUT, *toy.flags, "--output=out.nc", "--resume").out
+
+
+@pytest.mark.parametrize("output", ["out.nc", "out.h5", "out.npz", "out.npy"])
+@pytest.mark.parametrize("rule", ["--tau=inf", "--step=2"])
+def test_resuming_a_finished_run_succeeds_only_if_the_output_is_known_to_be_its_own(
+    toy, output, rule
+):
+    command = ROLLOUT, *toy.flags, f"--output={output}", "--resume", rule, f"--seed={2**64 - 1}"
+    succeed(*command)
+    before = Path(output).read_bytes()
+    toy.before_window = lambda: pytest.fail("it has started")
+    np.save("other.npy", toy.start + 1)
+    if output == "out.npy":
+        refusals = {"--batch=1": "cannot record"}
+    else:
+        assert '"already_complete": true' in succeed(*command, "--json", "--batch=1").out
+        refusals = {"--frames=9": "--frames 23", "--input=other.npy": "another input"}
+    for flag, cause in refusals.items():
+        message = refusal(*command, flag)
+        assert cause in message and "--overwrite" not in message
+    assert Path(output).read_bytes() == before
+    assert not Path(f"{output}.unfinished").exists()
+    Path(output).write_bytes(before[:-99])
+    assert "record which input" in refusal(*command)
 
 
 @pytest.mark.parametrize(

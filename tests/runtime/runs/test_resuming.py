@@ -165,9 +165,9 @@ def test_what_a_successor_cannot_take_over_is_refused_and_kept(release, bundle):
     np.save("other.npy", np.load("start.npy") + 1)
     write_bare_engine(Path("mine.onnx"), toy_rollout.SPEC, note="trained on")
     flags = ROLLOUT, *TOY_FLAGS, "--output=out.npy", "--resume"
-    assert "the engine has changed" in refusal(*flags, "--engine=mine.onnx")
-    assert "the input has changed" in refusal(*flags, "--input=other.npy")
-    assert "seed was 0" in refusal(*flags, "--seed=1")
+    assert "another engine" in refusal(*flags, "--engine=mine.onnx")
+    assert "another input" in refusal(*flags, "--input=other.npy")
+    assert "--seed 0" in refusal(*flags, "--seed=1")
     bundle(dataclasses.replace(SUCCESSOR, context=4))
     assert "from 4 frames, and some trajectories have only 3" in refusal(*flags)
     assert contents_of("out.npy.unfinished") == before

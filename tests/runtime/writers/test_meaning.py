@@ -55,7 +55,7 @@ def assert_same(found, saved):
     fields = {name: saved.frames.sel(channel=name) for name in names}
     fields = {name: field.drop_vars(labels) for name, field in fields.items()}
     xr.testing.assert_equal(found, saved.drop_vars(["frames", *labels]).assign(fields))
-    assert found.attrs == saved.attrs
+    assert found.attrs == {key: v for key, v in saved.attrs.items() if key != "input_sha256"}
     units = saved.channel_units.values.tolist() if "channel_units" in saved else [""] * len(names)
     assert [found[name].attrs.get("units", "") for name in names] == units
     assert all(found[name].attrs == saved[name].attrs for name in found.coords if name != "crs")
