@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from runtime.errors import EngineError, InputError
 from training.checkpoint import Checkpoint
 from training.model import Config
@@ -23,7 +21,7 @@ FLAGS = (
 )
 COMPACT_FLAGS = ("patch", "width", "depth", "attention_every", "unroll")
 WORDS = {
-    **dict.fromkeys(("data", "grid", "channels"), "other data"),
+    **dict.fromkeys(("data", "data_sha256", "grid", "channels"), "other data"),
     **dict.fromkeys(("muon_rate", "adam_rate"), "other learning rates (--rate or --preset)"),
     "model": "another model to distill",
     "names": "other names for the channels",
@@ -62,28 +60,17 @@ def check_finished(
         done = Checkpoint.load(output)
     except EngineError:
         done = None
-    if not (done and done.fingerprints and "data_shape" in done.recipe):
+    if not (done and "data_sha256" in done.recipe):
         raise InputError(
             f"{output} exists and has no unfinished run, but it does not record which data and "
             f"settings made it. {ELSEWHERE}"
         )
-    ours, theirs = trainer.fingerprints.points, done.fingerprints.points
-    same_data = (
-        tuple(done.recipe["data_shape"]) == tuple(trainer.data_shape)
-        and ours.shape == theirs.shape
-        and np.allclose(ours, theirs, rtol=1e-6, atol=1e-7)
-        # A new model's normalisation is that of all the frames, held out or not.
-        and (
-            trainer.parent
-            or np.array_equal(trainer.statistics[:2], [done.spec.mean, done.spec.std])
-        )
-    )
     stated = [name for name in ("time_step", "spacing") if name in facts]
     earlier = dataclasses.asdict(done.model.config) | done.recipe
     earlier |= {"model": done.recipe.get("parent"), "names": done.spec.channels}
-    earlier |= {name: getattr(done.spec, name) for name in stated} | {"data": bool(same_data)}
+    earlier |= {name: getattr(done.spec, name) for name in stated}
     settings = dataclasses.asdict(trainer.config) | dataclasses.asdict(trainer.recipe)
     settings |= {"model": trainer.parent and trainer.parent.recipe, "names": channels}
-    settings |= {name: facts[name] for name in stated} | {"data": True}
+    settings |= {name: facts[name] for name in stated} | {"data_sha256": trainer.data_sha256}
     if changes := differences(earlier, settings):
         raise InputError(f"{output} is complete, but it was trained with {changes}. {ELSEWHERE}")

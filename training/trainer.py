@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import hashlib
 import json
 import math
 from pathlib import Path
@@ -79,8 +80,14 @@ class Trainer:
             raise InputError(f"--batch {recipe.batch} does not divide among {ranks.count} ranks")
         check_symmetries(recipe.symmetries, config)
         seen, unseen = hold_out(data, recipe.validation, config.frames)
-        extremes = Extremes(config.channels)
-        self.statistics = channel_statistics(data, extremes.add)
+        extremes, digest = Extremes(config.channels), hashlib.sha256(str(data.shape).encode())
+
+        def watch(frames: np.ndarray) -> None:
+            extremes.add(frames)
+            digest.update(np.ascontiguousarray(frames).data)
+
+        self.statistics = channel_statistics(data, watch)
+        self.data_sha256 = digest.hexdigest()
         if not keep_outliers:
             extremes.check(wrap(data))
         self.inherited = self.parent and inherited_spec(self.parent.spec, self.statistics)
@@ -197,6 +204,7 @@ class Trainer:
         record = dataclasses.asdict(self.recipe) | scores
         record |= {
             "data_shape": self.data_shape,
+            "data_sha256": self.data_sha256,
             "fingerprinted": True,
             "steps_taken": self.steps,
             "minutes_taken": round(self.seconds / 60, 1),

@@ -98,7 +98,7 @@ def test_mistakes_are_named(small, tmp_path):
     (tmp_path / "table.csv").write_text("1,2\n")
     assert "--axes time,x,y" in refusal(INFO, "cube.npy")
     assert report("cube.npy", "--axes=time,x,y")["data"]["shape"] == [1, 8, 1, 8, 8]
-    assert "diffusion-rollout export" in refusal(INFO, "model.safetensors")
+    assert "diffusion-rollout export" in succeed(INFO, "model.safetensors").out
     assert "neither an engine nor" in refusal(INFO, "table.csv")
     assert "cahn-hilliard" in refusal(INFO, "nothing")
 

@@ -95,12 +95,12 @@ def test_bad_inputs_are_named_and_nothing_is_written(flags, start, tmp_path):
         "empty.npy": "is empty",
         "pickle.npy": "is not a .npy",
         "turned.npy": "shape (2, 2, 2, 20, 12)",
-        "flat.npy": "needs 2 frames",
+        "flat.npy": "from 2 observed frames",
         "nan.npy": "trajectory 1, frame 1, channel 0",
         "text.npy": "real numbers",
         "objects.npy": "real numbers",
         "two.npz": "--fields u_0,u_1",
-        "missing.npy": "No such file",
+        "missing.npy": "missing.npy does not exist",
     }.items():
         assert message in refusal(ROLLOUT, *flags, "--input", name, "--output=out.npy")
     assert not (tmp_path / "out.npy").exists()

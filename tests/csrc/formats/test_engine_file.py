@@ -81,7 +81,7 @@ def test_other_files_are_named_for_what_they_are(small, tmp_path):
         "model.safetensors": "file of weights; build an engine",
         "plain.onnx": "no 'diffusion_rollout' metadata",
         "data.npy": "did not write it",
-        "missing.plan": "No such file",
+        "missing.plan": "neither a file nor a bundled model",
         ".": "Is a directory",
     }.items():
         with pytest.raises(EngineError, match=message):
