@@ -80,7 +80,7 @@ def test_other_files_are_named_for_what_they_are(small, tmp_path):
     for name, message in {
         "model.safetensors": "file of weights; build an engine",
         "plain.onnx": "no 'diffusion_rollout' metadata",
-        "data.npy": "did not write it",
+        "data.npy": "is a data file, not an engine",
         "missing.plan": "neither a file nor a bundled model",
         ".": "Is a directory",
     }.items():
