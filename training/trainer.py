@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import hashlib
 import json
 import math
 from pathlib import Path
@@ -18,7 +19,7 @@ from runtime import files
 from runtime.engine.spec import Spec
 from runtime.errors import InputError
 from runtime.readers import Trajectories, wrap
-from training import diffusion, distillation, optimizers
+from training import diffusion, distillation, optimizers, same_run
 from training.checkpoint import Checkpoint
 from training.compact import Model, build_model
 from training.data import Examples, channel_statistics, check_symmetries, hold_out
@@ -79,8 +80,14 @@ class Trainer:
             raise InputError(f"--batch {recipe.batch} does not divide among {ranks.count} ranks")
         check_symmetries(recipe.symmetries, config)
         seen, unseen = hold_out(data, recipe.validation, config.frames)
-        extremes = Extremes(config.channels)
-        self.statistics = channel_statistics(data, extremes.add)
+        extremes, digest = Extremes(config.channels), hashlib.sha256(str(data.shape).encode())
+
+        def watch(frames: np.ndarray) -> None:
+            extremes.add(frames)
+            digest.update(np.ascontiguousarray(frames).data)
+
+        self.statistics = channel_statistics(data, watch)
+        self.data_sha256 = digest.hexdigest()
         if not keep_outliers:
             extremes.check(wrap(data))
         self.inherited = self.parent and inherited_spec(self.parent.spec, self.statistics)
@@ -197,6 +204,7 @@ class Trainer:
         record = dataclasses.asdict(self.recipe) | scores
         record |= {
             "data_shape": self.data_shape,
+            "data_sha256": self.data_sha256,
             "fingerprinted": True,
             "steps_taken": self.steps,
             "minutes_taken": round(self.seconds / 60, 1),
@@ -264,12 +272,10 @@ class Trainer:
         facts = state_facts(path)
         if facts["settings"].get("format") in range(1, STATE_FORMAT):
             self._format = facts["settings"]["format"]
-        defaults = dataclasses.asdict(Config()) | dataclasses.asdict(Recipe())
-        stored = json.loads(json.dumps(defaults)) | facts["settings"]
-        if changed := [key for key, value in self._settings().items() if stored.get(key) != value]:
+        if changes := same_run.differences(facts["settings"], self._settings()):
             raise InputError(
-                f"{path} is from a run with another {' and '.join(changed)}; resume it with the "
-                "flags and data that began it, or pass --overwrite without --resume"
+                f"cannot resume {path}: it was begun with {changes}. Resume it so, or choose "
+                "another --output for a new model"
             )
 
         groups: dict[str, dict[str, Tensor]] = {}
