@@ -50,7 +50,8 @@ class Checkpoint:
         stored = json.loads(description)
         if stored["format"] not in range(1, FORMAT + 1):
             raise ValueError(
-                f"it has format {stored['format']}, and this release reads 1 to {FORMAT}"
+                f"it has format {stored['format']}, and this release reads 1 to {FORMAT}; "
+                "upgrade diffusion-rollout"
             )
         model = build_model(Config(**known_fields(Config, stored["config"])))
         model.load_state_dict(weights)

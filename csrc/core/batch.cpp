@@ -127,6 +127,10 @@ const std::function<void()>& Batch::window_for(int count, int horizon) {
   return window = stream_->capture(enqueue);
 }
 
+int Batch::horizon_of(const Trajectory& t) const {
+  return std::max(t.horizon, int(hidden_frames(window_, t.hindcast_order)));
+}
+
 void Batch::assign(int slot, const Trajectory& t) {
   float* history = histories_.get() + (size_t(history_written_) * capacity + slot) * history_size();
   const uint32_t start = t.awaits_hindcast() ? t.start | kHindcastStart : t.start;
@@ -136,10 +140,18 @@ void Batch::assign(int slot, const Trajectory& t) {
   // A hindcast's limits were fitted on the central forecast, so it judges that for every member.
   const uint16_t accepted_row =
       spec.central && (t.member == 0 || t.awaits_hindcast()) ? samples : 0;
-  slots_.get()[slot] = {t.context,    history,           t.rule.tau,          t.key,
-                        start,        t.rule.fixed_step, uint32_t(t.horizon), t.hindcast_order,
-                        accepted_row, has_fit,           applies_floor};
-  horizons_[slot] = t.horizon;
+  slots_.get()[slot] = {t.context,
+                        history,
+                        t.rule.tau,
+                        t.key,
+                        start,
+                        t.rule.fixed_step,
+                        uint32_t(horizon_of(t)),
+                        t.hindcast_order,
+                        accepted_row,
+                        has_fit,
+                        applies_floor};
+  horizons_[slot] = horizon_of(t);
 }
 
 void Batch::launch(int count) {
@@ -172,17 +184,31 @@ HindcastMeasures Batch::hindcast_measures(int slot, int channel) const {
                                        : measure_hindcast(field_report(slot, channel));
 }
 
+float Batch::hindcast_rate(int slot, int channel) const {
+  return spec.scales[channel].constant ? 1 : measure_rate(field_report(slot, channel));
+}
+
 void Batch::judge_hindcast(int slot, Trajectory& trajectory) const {
   check_context_range(slot, trajectory);
-  const float* limit = trajectory.rule.calibration->hindcast_limits.data();
+  const Calibration& fit = *trajectory.rule.calibration;
+  const bool of_rate = trajectory.hindcast_order == kRateHindcast;
+  const float* limit = (of_rate ? fit.rate_limits : fit.hindcast_limits).data();
+  bool passed = true;
   for (int channel = 0; channel < int(spec.channels.size()); ++channel) {
-    for (const float measure : hindcast_measures(slot, channel)) {
-      if (measure <= *limit++) continue;
-      trajectory.gathered = INFINITY;
-      trajectory.withhold(Withheld::hindcast);
+    if (of_rate) {
+      const float rate = hindcast_rate(slot, channel);
+      passed &= limit[2 * channel] <= rate && rate <= limit[2 * channel + 1];
+    } else {
+      for (const float measure : hindcast_measures(slot, channel)) passed &= measure <= *limit++;
     }
   }
-  trajectory.hindcast_order = -1;
+  if (!passed) {
+    trajectory.gathered = INFINITY;
+    trajectory.withhold(Withheld::hindcast);
+  }
+  const bool rate_is_next =
+      !of_rate && !fit.rate_limits.empty() && trajectory.withheld == Withheld::none;
+  trajectory.hindcast_order = rate_is_next ? kRateHindcast : -1;
   trajectory.context = slots_.get()[slot].history;  // since another trajectory may take the slot
 }
 

@@ -73,9 +73,13 @@ class Batch {
   void wait() { stream_->wait(); }
   // Moves the trajectory on, and writes a report for each accepted frame.
   AcceptedFrames accept(int slot, Trajectory& trajectory, FrameReport* reports) const;
-  // In place of `accept`, if the trajectory awaited a hindcast. Its frames are left as they were.
+  // In place of `accept`, if the trajectory awaited a hindcast. Its frames are left as they were,
+  // and it may then await the hindcast of its rate.
   void judge_hindcast(int slot, Trajectory& trajectory) const;
   HindcastMeasures hindcast_measures(int slot, int channel) const;
+  float hindcast_rate(int slot, int channel) const;
+  // How many frames the trajectory's next window predicts.
+  int horizon_of(const Trajectory& trajectory) const;
 
   // The last window's horizon n, its uncertainty (n,), and its samples (K, n, frame) in physical
   // units.

@@ -16,6 +16,11 @@ Rollout::Rollout(std::shared_ptr<Batch> shared, const StepRule& rule, uint64_t s
   // Every horizon that can come up, so that no later call allocates.
   batch->window_for(1, rule.horizon);
   for (int n = 2; rule.short_windows && n < rule.horizon; ++n) batch->window_for(1, n);
+  if (rule.calibration && !rule.calibration->rate_limits.empty()) {
+    Trajectory checking = trajectory_;
+    checking.hindcast_order = kRateHindcast;
+    batch->window_for(1, batch->horizon_of(checking));
+  }
 }
 
 void Rollout::set_context(const Frames& frames, int64_t count) {
@@ -73,13 +78,25 @@ void Rollout::run_window(const Trajectory& trajectory) {
   batch->wait();
 }
 
-std::vector<HindcastMeasures> Rollout::hindcast(int order) {
+void Rollout::try_hindcast(int order) {
   check_context();
   if (batch->spec.context < 2) fail(Fault::input, "a hindcast needs two frames of context");
-  check_range("the hindcast's order", order, 0, batch->spec.highest_hindcast_order());
   Trajectory trial = trajectory_;
   trial.hindcast_order = order;
   run_window(trial);
+}
+
+std::vector<float> Rollout::hindcast_rates() {
+  try_hindcast(kRateHindcast);
+  std::vector<float> rates;
+  for (int channel = 0; channel < int(batch->spec.channels.size()); ++channel)
+    rates.push_back(batch->hindcast_rate(0, channel));
+  return rates;
+}
+
+std::vector<HindcastMeasures> Rollout::hindcast(int order) {
+  check_range("the hindcast's order", order, 0, std::max(batch->spec.highest_hindcast_order(), 0));
+  try_hindcast(order);
   std::vector<HindcastMeasures> misses;
   for (int channel = 0; channel < int(batch->spec.channels.size()); ++channel)
     misses.push_back(batch->hindcast_measures(0, channel));
@@ -88,7 +105,7 @@ std::vector<HindcastMeasures> Rollout::hindcast(int order) {
 
 int Rollout::ready() {
   check_context();
-  if (trajectory_.awaits_hindcast()) {
+  while (trajectory_.awaits_hindcast()) {
     run_window(trajectory_);
     batch->judge_hindcast(0, trajectory_);
   }

@@ -30,6 +30,8 @@ class Rollout {
 
   // For calibration: how far a hindcast of the context misses in each field. It judges nothing.
   std::vector<HindcastMeasures> hindcast(int order);
+  // Likewise, the share of each field's change that a forecast from one earlier frame makes.
+  std::vector<float> hindcast_rates();
 
   // rollout_state.cpp. The format is in docs/reference/formats.md.
   size_t state_size() const;
@@ -45,6 +47,7 @@ class Rollout {
 
   void append(const Frames& frames, int64_t count, int kept);
   void check_context() const;
+  void try_hindcast(int order);
   void run_window(const Trajectory& trajectory);
 
   Trajectory trajectory_;  // as it stands after the waiting frames

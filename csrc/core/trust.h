@@ -69,4 +69,9 @@ inline HindcastMeasures measure_hindcast(const float* sums) {
           -sums[kMeanChange]};
 }
 
+// From those of a `kRateHindcast`: the share of the observed change that the forecast has made.
+inline float measure_rate(const float* sums) {
+  return sums[kMissAlongChange] == 0 ? 1 : 1 + sums[kMissAlongChange] / sums[kChange];
+}
+
 }  // namespace dro

@@ -19,12 +19,17 @@ struct Slot {
   int32_t fixed_step;  // or 0 to follow τ
   uint32_t horizon;    // how many future frames it predicts
   // A hindcast forecasts the last context frame from the others. The frame that is then missing
-  // before them is extrapolated by a polynomial of this order. It is -1 in any other window.
+  // before them is extrapolated by a polynomial of this order. It is -1 in any other window, and
+  // `kRateHindcast` in one that forecasts from a single earlier frame.
   int32_t hindcast_order;
   uint16_t accepted_row;  // 0 for the first sample, or K for the central forecast
   bool wants_sizes;       // whether the report needs the size of each predicted field
   bool applies_floor;     // whether a channel's `floor` applies
 };
+
+// A model may read the rate of change off its context, and so follow frames that run too fast or
+// too slowly. Given one frame again and again, it has only the rate that it has learnt.
+constexpr int32_t kRateHindcast = 3;
 
 // In physical units. A context with a value outside `low` to `high` is not trusted.
 struct Channel {
@@ -98,9 +103,15 @@ DRO_SHARED float* slot_report(const Window& w, uint32_t slot) {
 
 DRO_SHARED bool is_hindcast(const Slot& s) { return s.hindcast_order >= 0; }
 
+// How many of the context's last frames the network is not shown, and must forecast.
+DRO_SHARED uint32_t hidden_frames(const Window& w, int32_t hindcast_order) {
+  if (hindcast_order != kRateHindcast) return hindcast_order >= 0;
+  return w.context_frames - 1 < w.future_frames ? w.context_frames - 1 : w.future_frames;
+}
+
 // The last frame that the network sees of a slot's context, or of a copy of that.
 DRO_SHARED const float* last_context_frame(const Window& w, const Slot& s, const float* context) {
-  return context + size_t(w.context_frames - 1 - is_hindcast(s)) * w.frame_size;
+  return context + size_t(w.context_frames - 1 - hidden_frames(w, s.hindcast_order)) * w.frame_size;
 }
 
 // Element i of a sampled frame, in physical units. `last` is the last context frame.
@@ -123,6 +134,7 @@ DRO_SHARED float context_value(const Window& w, const Slot& s, uint32_t frame, s
                                const Channel& c) {
   const auto at = [&](size_t index) { return s.context[index * w.frame_size + i]; };
   if (!is_hindcast(s)) return at(frame);
+  if (s.hindcast_order == kRateHindcast) return last_context_frame(w, s, s.context)[i];
   if (frame > 0) return at(frame - 1);
   if (s.hindcast_order == 0) return at(0);
   const float fall = at(0) - at(1),
@@ -197,15 +209,17 @@ DRO_SHARED double hindcast_term(const Window& w, uint32_t slot, uint32_t which, 
                                 const Channel& c) {
   const Slot& s = w.slots[slot];
   const float* last = last_context_frame(w, s, s.context);
-  const double observed = last[w.frame_size + i];
-  const double first = forecast_value(w, s, row_frame(w, slot, 0, 0)[i], c, last, i);
-  const double second = forecast_value(w, s, row_frame(w, slot, 1, 0)[i], c, last, i);
+  const uint32_t hidden = hidden_frames(w, s.hindcast_order), lead = hidden - 1;
+  const double observed = last[size_t(hidden) * w.frame_size + i];
+  const double first = forecast_value(w, s, row_frame(w, slot, 0, lead)[i], c, last, i);
+  const double second = forecast_value(w, s, row_frame(w, slot, 1, lead)[i], c, last, i);
   const double accepted =
-      forecast_value(w, s, row_frame(w, slot, s.accepted_row, 0)[i], c, last, i);
+      forecast_value(w, s, row_frame(w, slot, s.accepted_row, lead)[i], c, last, i);
   const double miss = accepted - observed, change = observed - last[i], size = observed - c.origin;
   if (which == kMean) return (observed - c.mean) / c.std / w.cells;
   if (which == kMeanChange) return change / c.std / w.cells;
-  const double earlier = w.context_frames > 2 ? double(last[i]) - (last - w.frame_size)[i] : change;
+  const double earlier =
+      w.context_frames > hidden + 1 ? double(last[i]) - (last - w.frame_size)[i] : change;
   const double a = which == kMiss || which == kMissAlongChange ? miss
                    : which == kChange                          ? change
                    : which == kSpread                          ? first - second

@@ -82,6 +82,10 @@ Calibration read_calibration(const Json& entry, const Spec& spec) {
     calibration.hindcast_order =
         int(entry["hindcast_order"].integer(0, spec.highest_hindcast_order()));
   }
+  if (const Json* value = entry.find("rate_limits")) calibration.rate_limits = floats(*value);
+  if (const size_t count = calibration.rate_limits.size();
+      count && count != 2 * spec.channels.size())
+    fail(Fault::engine, "it needs two 'rate_limits' for each channel");
   return calibration;
 }
 

@@ -22,6 +22,7 @@ struct Calibration {
   bool short_windows = false;
   std::vector<float> hindcast_limits;  // (channel, measure of the miss)
   int hindcast_order = 0;
+  std::vector<float> rate_limits;  // (channel, least and most), or none for no `kRateHindcast`
 
   // Why no frame can be trusted under it, if none can.
   Withheld withheld() const {

@@ -197,6 +197,7 @@ void bind_rollouts(py::module_& m) {
              rollout.set_context(frames, batch.spec.context);
            })
       .def("hindcast", &Rollout::hindcast, Unlocked())
+      .def("hindcast_rates", &Rollout::hindcast_rates, Unlocked())
       .def("next_window", next_window);
   m.def("describe_withheld", [](int reason) {
     check_range("the reason", reason, 0, kWithheldReasons - 1);

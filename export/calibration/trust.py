@@ -98,6 +98,7 @@ class Fitter:
         self.report(trusted, asked.errors, len(task.rows), rule.tolerance)
         if not gain:
             return rule
+        rates = hindcast.rate_limits
         return dataclasses.replace(
             rule,
             error_gain=gain,
@@ -105,6 +106,7 @@ class Fitter:
             size_power=size_power,
             hindcast_limits=tuple(hindcast.limits.ravel().tolist()),
             hindcast_order=hindcast.order,
+            rate_limits=() if rates is None else tuple(rates.ravel().tolist()),
         )
 
     def strays(self, task: Task) -> bool:

@@ -250,6 +250,24 @@ class Engine:
         It returns (channel, measure), in the order of `trust.HINDCAST_MEASURES`. `order` is a
         calibration's `hindcast_order`, and `sampling` holds the keywords of `settings`.
         """
+        with self._observing(context, seed, id, sampling) as rollout:
+            return np.array(rollout.hindcast(whole_number("order", order, 0)))
+
+    def hindcast_rates(
+        self, context: Any, *, seed: int = 0, id: int = 0, **sampling: Any
+    ) -> np.ndarray:
+        """What share of each field's change over the context is forecast from its first frame.
+
+        With a model that is right and needs only one frame, it is 1. It is less where the frames
+        change faster than those that the model has learnt.
+        """
+        with self._observing(context, seed, id, sampling) as rollout:
+            return np.array(rollout.hindcast_rates())
+
+    @contextmanager
+    def _observing(
+        self, context: Any, seed: int, id: int, sampling: dict[str, Any]
+    ) -> Iterator[_core.Rollout]:
         settings = self.settings(**sampling)
         rule = self._step_rule(**vars(settings))
         contexts = read_contexts(context, self.spec, None, self._device)
@@ -257,7 +275,7 @@ class Engine:
         with self._batch(1, 1, settings.samples, rule.ddim_steps) as core:
             rollout = _core.Rollout(core, rule, *names)
             rollout.set_context(contexts.array, contexts.first_frame)
-            return np.array(rollout.hindcast(whole_number("order", order, 0)))
+            yield rollout
 
     def withheld(self, ddim_steps: int | None = None) -> Withheld:
         """Why no frame can be trusted at this S, whatever the input; or `Withheld.NONE`."""

@@ -39,6 +39,8 @@ class Calibration:
     # For each channel in turn, the most that a hindcast may miss by each of `HINDCAST_MEASURES`.
     hindcast_limits: tuple[float, ...] = ()
     hindcast_order: int = 0  # of the polynomial that extrapolates the frame before the context
+    # For each channel in turn, the least and the most that `Engine.hindcast_rates` may give.
+    rate_limits: tuple[float, ...] = ()
     size_power: float = 1.0  # over 1 for a model whose errors do not shrink with the field
     # Multiplies the estimate for the members that accept samples, where member 0 does not.
     member_gain: float = 1.0

@@ -306,3 +306,13 @@ def test_the_central_forecast_and_its_members_have_the_cpus_bits(tmp_path, noise
         for device in ("cpu", "cuda:0")
     )
     assert_same(gpu, cpu)
+
+
+def test_the_hindcast_of_the_rate_has_the_cpus_bits(tmp_path):
+    spec = dataclasses.replace(CAUSAL, central=True, context=4, change_scale=0.5)
+    path = write_bare_engine(tmp_path / "central.onnx", spec)
+    cpu, gpu = (
+        causal_copying_engine(path, device).hindcast_rates(contexts(1, spec), step=1, ddim_steps=1)
+        for device in ("cpu", "cuda:0")
+    )
+    assert cpu.all() and (gpu == cpu).all()

@@ -12,6 +12,7 @@ from runtime import DeviceError, Engine, EngineError, _core
 from tests.support.denoisers import SPEC, function_engine, toy_network, write_bare_engine
 from tests.support.gpu import no_gpu_reason
 from tests.support.models import SMALL, random_checkpoint
+from tests.support.paths import STORED
 
 
 def test_an_engine_is_recognised_by_its_content(small_onnx, tmp_path):
@@ -97,3 +98,11 @@ def test_an_unknown_device_is_refused(small_onnx):
 def test_a_missing_driver_is_named(small_onnx):
     with pytest.raises(DeviceError, match=r"no NVIDIA driver|no GPU support|could not find a GPU"):
         Engine(small_onnx, "cuda:0")
+
+
+def test_an_engine_of_format_3_gives_the_frames_and_trust_of_its_release():
+    engine = Engine(STORED / "format_3_causal.onnx", backend="onnxruntime")
+    stored = np.load(STORED / "format_3_causal.npz")
+    result = engine.rollout(stored["context"], 7, ddim_steps=2, members=[0, 1])
+    for name in ("frames", "uncertainty", "trusted", "error_estimate"):
+        np.testing.assert_allclose(getattr(result, name), stored[name], 1e-4, 1e-5, err_msg=name)
