@@ -19,6 +19,13 @@ bool is_dense(const Frames& frames, const Spec& spec, int count) {
   return !frames.is_double;
 }
 
+// A central forecast's errors in successive windows are close to independent, so their squares add.
+// Its few uncertain windows, where a forecast may take a wrong turn, then outweigh the calm ones.
+float gather(const Spec& spec, float before, float uncertainty) {
+  if (!spec.central) return before + uncertainty;
+  return float(std::sqrt(double(before) * before + double(uncertainty) * uncertainty));
+}
+
 // Each size needs its own graph, so sizes are rounded up to four significant bits.
 int round_up(int size, int most) {
   int unit = 1;
@@ -234,7 +241,7 @@ AcceptedFrames Batch::accept(int slot, Trajectory& trajectory, FrameReport* repo
   const float before = trajectory.gathered;
   int finite = 0;
   for (; finite < step && std::isfinite(spread[finite]); ++finite) {
-    trajectory.gathered = std::max(trajectory.gathered, before + spread[finite]);
+    trajectory.gathered = std::max(trajectory.gathered, gather(spec, before, spread[finite]));
     const double error = estimate_error(slot, finite, trajectory);
     if (trajectory.withheld == Withheld::none && !(error < trajectory.rule.calibration->tolerance))
       trajectory.withheld = Withheld::uncertain;

@@ -30,7 +30,7 @@ class Rollout {
 
   // For calibration: how far a hindcast of the context misses in each field. It judges nothing.
   std::vector<HindcastMeasures> hindcast(int order);
-  // Likewise, the share of each field's change that a forecast from one earlier frame makes.
+  // Likewise, how fast each field changed, as a multiple of a forecast from one earlier frame.
   std::vector<float> hindcast_rates();
 
   // rollout_state.cpp. The format is in docs/reference/formats.md.

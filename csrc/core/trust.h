@@ -69,9 +69,12 @@ inline HindcastMeasures measure_hindcast(const float* sums) {
           -sums[kMeanChange]};
 }
 
-// From those of a `kRateHindcast`: the share of the observed change that the forecast has made.
+// From those of a `kRateHindcast`: the observed change along the forecast one, as a multiple of it.
+// Change that the model could not foresee has no part along it, and so does not count.
 inline float measure_rate(const float* sums) {
-  return sums[kMissAlongChange] == 0 ? 1 : 1 + sums[kMissAlongChange] / sums[kChange];
+  const double along = double(sums[kChange]) + sums[kMissAlongChange];
+  const double forecast = along + sums[kMissAlongChange] + sums[kMiss];
+  return along == forecast ? 1 : float(along / forecast);
 }
 
 }  // namespace dro

@@ -15,6 +15,8 @@ from runtime.scores.scoring import Task
 CONTEXTS, LEAST_FROM_EACH = 128, 6  # in all, and from each trajectory
 ORDER_STRIDE = 8  # the extrapolations are compared on one context in so many
 QUANTILE = 0.99
+# Sudden events, such as a droplet that vanishes, give rates a long tail that would hide any other.
+RATE_QUANTILE = 0.975
 # The limits lie this share beyond the misses seen, and further with fewer trajectories than this.
 MARGIN, ENOUGH_TRAJECTORIES = 0.2, 24
 # A field's rate is checked if its limits are within this factor of each other. Wider ones would
@@ -105,7 +107,7 @@ def limits_for(misses: np.ndarray, trajectories: int) -> np.ndarray:
 def rate_limits_for(rates: np.ndarray, trajectories: int) -> np.ndarray | None:
     """From rates (context, channel). None if no field's is steady enough to be worth checking."""
     fields = rates.shape[1]
-    tail = (1 - QUANTILE) / fields
+    tail = (1 - RATE_QUANTILE) / fields
     least = np.quantile(rates, tail, axis=0, method="lower")
     most = np.quantile(rates, 1 - tail, axis=0, method="higher")
     room = np.maximum(most - least, LEAST_RATE_RANGE) / 2 * margin(fields, trajectories)

@@ -256,10 +256,10 @@ class Engine:
     def hindcast_rates(
         self, context: Any, *, seed: int = 0, id: int = 0, **sampling: Any
     ) -> np.ndarray:
-        """What share of each field's change over the context is forecast from its first frame.
+        """How fast each field changed over the context, against a forecast from its first frame.
 
-        With a model that is right and needs only one frame, it is 1. It is less where the frames
-        change faster than those that the model has learnt.
+        With a model that has learnt to forecast from one frame, it is near 1 on data like its own,
+        and near 1.1 on data that runs 10% faster.
         """
         with self._observing(context, seed, id, sampling) as rollout:
             return np.array(rollout.hindcast_rates())

@@ -76,6 +76,12 @@ def test_a_hindcast_judges_the_central_forecast_and_samples_have_their_own_gain(
     np.testing.assert_allclose(result.error_estimate, result.gathered * [[1], [3]], rtol=1e-6)
 
 
+def test_uncertainty_is_gathered_in_squares(tmp_path):
+    engine = causal_engine(write_bare_engine(tmp_path / "dit.onnx", CENTRAL), toy_network)
+    result = engine.rollout(contexts(1), 6, step=1)
+    np.testing.assert_allclose(result.gathered**2, np.cumsum(result.uncertainty**2)[None], 1e-5)
+
+
 def test_the_central_row_counts_against_an_engines_limit(tmp_path):
     engine = causal_engine(write_bare_engine(tmp_path / "d.onnx", CENTRAL, max_rows=5), toy_network)
     engine.rollout(contexts(1), 2, samples=4)

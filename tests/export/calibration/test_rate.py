@@ -32,11 +32,11 @@ def open_engine(folder, *calibrations, **fields):
 
 
 @pytest.mark.parametrize(("future", "hidden"), [(4, 3), (2, 2)])
-def test_the_rate_is_the_share_of_the_change_forecast_from_one_frame(tmp_path, future, hidden):
+def test_the_rate_is_the_change_along_a_forecast_from_one_frame(tmp_path, future, hidden):
     context = drifting.data(1, rate=1.2)[0, :GIVEN]
     first = context[-1 - hidden]
     change, forecast = context[-1] - first, advanced(first, hidden) - first
-    expected = (forecast * change).sum(axis=(1, 2)) / np.square(change).sum(axis=(1, 2))
+    expected = (forecast * change).sum(axis=(1, 2)) / np.square(forecast).sum(axis=(1, 2))
     rates = open_engine(tmp_path, future=future).hindcast_rates(context, step=1)
     np.testing.assert_allclose(rates, expected, atol=2e-3)
 
