@@ -105,6 +105,8 @@ def engine_lines(found: dict[str, Any]) -> Lines:
     yield "DDIM steps", f"{found['ddim_steps']}{only}"
     if found["change_scale"]:
         yield "predicts", "the change from the last known frame"
+    if found["central"]:
+        yield "forecast", "central, with no noise; an ensemble's other members are samples"
     for entry in found["calibrations"]:
         text = f"{Calibration(**entry).rule} at {entry['ddim_steps']} DDIM steps"
         yield "calibration", f"{text}, tolerance {entry['tolerance']:.3g} (relative L2 error)"
@@ -112,6 +114,8 @@ def engine_lines(found: dict[str, Any]) -> Lines:
             yield "trust", f"no frame is trusted: {Withheld.OLD_CALIBRATION.text}"
         elif not entry["hindcast_limits"]:
             yield "trust", f"no frame is trusted: {Withheld.UNCALIBRATED.text}"
+        if entry["spread_frames"]:
+            yield "ensembles", "their spread is calibrated as an error bar"
     if not found["calibrations"]:
         yield (
             "calibration",
