@@ -95,12 +95,12 @@ def test_bad_inputs_are_named_and_nothing_is_written(flags, start, tmp_path):
         "empty.npy": "is empty",
         "pickle.npy": "is not a .npy",
         "turned.npy": "shape (2, 2, 2, 20, 12)",
-        "flat.npy": "needs 2 frames",
+        "flat.npy": "from 2 observed frames",
         "nan.npy": "trajectory 1, frame 1, channel 0",
         "text.npy": "real numbers",
         "objects.npy": "real numbers",
         "two.npz": "--fields u_0,u_1",
-        "missing.npy": "No such file",
+        "missing.npy": "missing.npy does not exist",
     }.items():
         assert message in refusal(ROLLOUT, *flags, "--input", name, "--output=out.npy")
     assert not (tmp_path / "out.npy").exists()
@@ -114,7 +114,7 @@ def test_existing_files_are_safe(flags, tmp_path):
     assert (tmp_path / "out.npy").read_text() == "mine"
     for name in ("start.npy", "link.npy"):
         assert "also an input" in refusal(ROLLOUT, *flags, "--output", name, "--overwrite")
-    assert "not a writable folder" in refusal(ROLLOUT, *flags, "--output=no/out.npy")
+    assert "the folder no does not exist" in refusal(ROLLOUT, *flags, "--output=no/out.npy")
     assert ".npy or .npz or .h5 or .nc" in refusal(ROLLOUT, *flags, "--output=out.csv")
 
 
