@@ -20,7 +20,7 @@ from training.replay import Replayed
 from training.trainer import Trainer, has_bf16
 
 CHECKS = (0.2, 0.4, 0.6, 0.8, 0.9, 1.0)  # the shares of the budget after which it is rolled out
-CHECKED_FRAMES = 100  # at most, in each held-out trajectory
+CHECKED_FRAMES, CHECKED_LENGTH = 100, 2**26  # the most frames, and values, in each trajectory
 CHECKED_VALUES = {"cpu": 2**16, "cuda": 2**20}  # in one frame of all the trajectories checked
 STEPS_PER_WAIT = 16  # a GPU is given so many steps before the host waits for their loss
 SPREAD_RATE = 10  # the spread follows the error down through decades, so it learns faster
@@ -39,27 +39,15 @@ class CompactTrainer(Trainer):
     def _prepare(self, seen: Trajectories, unseen: Trajectories | None) -> None:
         config, device = self.config, self.ranks.device
         mean, std = self.statistics.mean, self.statistics.std
-        self.chains, self.unseen = (
-            Chains(seen, config, (mean, std), self.recipe, self.ranks),
-            unseen,
-        )
+        self.chains = Chains(seen, config, (mean, std), self.recipe, self.ranks)
+        self.unseen = unseen
         self.bases = [cosine_basis(cells).to(device) for cells in self.chains.grid]
         # On a GPU, products are in TF32: bf16 is too coarse for the smallest errors.
         self.bf16 = self.bf16 and device.type == "cpu"
 
-        bounds = self._spec(("",) * config.channels)
-        varying = np.isin(range(config.channels), bounds.varying)
-        changes = survey.changes(seen, config.future) / std
-        sizes = np.ones_like(changes)
-        if self.recipe.predict == "change":
-            self.change_scale = float(f"{math.sqrt(np.square(changes).mean()):.3g}") or 1.0
-            sizes = changes / self.change_scale
-        typical = changes[(config.future - 1) // 2]
-        self.model.difference_gain.copy_(power_of_two(1 / np.where(typical > 0, typical, 1)))
-        self.model.output_gain.copy_(power_of_two(sizes) * torch.from_numpy(varying))
-        floor = [
-            -mean[i] / std[i] if i in bounds.nonnegative else -math.inf for i in range(len(std))
-        ]
+        self._set_gains(seen)
+        bounded = self._spec(("",) * config.channels).nonnegative
+        floor = [-mean[i] / std[i] if i in bounded else -math.inf for i in range(len(std))]
         self.floor = self.model.over_cells(torch.tensor(floor, device=device))
 
         # A factor on the tail's output for each frame and channel, which ends up in its weights.
@@ -77,6 +65,19 @@ class CompactTrainer(Trainer):
         self.update: Callable[[], None] = self._update
         if device.type == "cuda" and self.ranks.count == 1 and self.cuda_graph:
             self.update = Replayed(self._update)
+
+    def _set_gains(self, seen: Trajectories) -> None:
+        """So that each field's changes are of order 1 going into the network, and coming out."""
+        config = self.config
+        changes = survey.changes(seen, config.future) / self.statistics.std
+        sizes = np.ones_like(changes)
+        if self.recipe.predict == "change":
+            self.change_scale = float(f"{math.sqrt(np.square(changes).mean()):.3g}") or 1.0
+            sizes = changes / self.change_scale
+        typical = changes[(config.future - 1) // 2]
+        self.model.difference_gain.copy_(power_of_two(1 / np.where(typical > 0, typical, 1)))
+        self.model.output_gain.copy_(power_of_two(sizes))
+        self.model.output_gain[:, list(self._spec(("",) * config.channels).constant)] = 0
 
     def _make_optimizers(self) -> list[torch.optim.Optimizer]:
         weights = self.weights
@@ -144,9 +145,8 @@ class CompactTrainer(Trainer):
         """The context after each row has accepted so many `frames`, cut off as an engine does."""
         window = torch.cat([context, frames.maximum(self.floor)], dim=1)
         times = steps[:, None] + torch.arange(context.shape[1], device=steps.device)
-        return window.gather(
-            1, times.reshape(*times.shape, *[1] * (context.ndim - 2)).expand_as(context)
-        )
+        times = times.reshape(*times.shape, *[1] * (context.ndim - 2))
+        return window.gather(1, times.expand_as(context))
 
     def validate(self) -> float | None:
         """The kept weights' error in a rollout of the held-out data."""
@@ -159,23 +159,17 @@ class CompactTrainer(Trainer):
             return
         self.scores = scores | {"kept_step": self.steps}
         self.best.load_state_dict(self.average.state_dict())
-        rows = (
-            self._spread()
-            .detach()
-            .flatten()
-            .repeat_interleave(self.config.patch_size // self.config.channels)
-        )
-        self.best.tail_out.weight.mul_(rows[:, None])
+        spread = self._spread().detach().reshape(-1, 1, 1)
+        self.best.tail_out.weight.unflatten(0, (len(spread), -1)).mul_(spread)
 
     @torch.no_grad()
     def _roll_out(self, unseen: Trajectories) -> dict[str, Any]:
-        config, device, spec = (
-            self.config,
-            self.ranks.device,
-            self._spec(("",) * self.config.channels),
-        )
-        rows = max(CHECKED_VALUES[device.type] // math.prod(unseen.shape[2:]), 1)
-        data = unseen.view(slice(rows), slice(config.context + CHECKED_FRAMES))
+        config, device = self.config, self.ranks.device
+        spec = self._spec(("",) * config.channels)
+        frame_values = math.prod(unseen.shape[2:])
+        rows = max(CHECKED_VALUES[device.type] // frame_values, 1)
+        length = min(max(CHECKED_LENGTH // frame_values, config.future), CHECKED_FRAMES)
+        data = unseen.view(slice(rows), slice(config.context + length))
         given, truth = data[:, : config.context], data[:, config.context :]
         context, step = self.chains.normalised(given).to(device), math.ceil(config.future / 2)
         steps, forecast = torch.full((len(context),), step, device=device), []
@@ -204,7 +198,8 @@ class CompactTrainer(Trainer):
         return dataclasses.replace(spec, nonnegative=kept)
 
     def _result(self) -> tuple[CompactDiT, dict[str, Any]]:
-        self._record_loss(self.step_loss.item())
+        if self.ranks.device.type != "cpu":
+            self._record_loss(self.step_loss.item())
         self._check()
         return self.best, self.scores
 

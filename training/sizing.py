@@ -6,8 +6,8 @@ from typing import Any
 from training.chains import example_grid
 from training.model import Config
 
-# From such a budget on, a CPU gets further with the wider model. A GPU always does.
-LONG_MINUTES, LONG_STEPS = 30, 10_000
+# A model needs a thousand steps or so, and on a CPU each doubling of its width triples their cost.
+SHORT_MINUTES, LONG_MINUTES, LONG_STEPS = 10, 60, 10_000
 PATCHES_PER_STEP = {"cpu": 1024, "cuda": 8192}  # in one window of all of a rank's examples
 MOST_EXAMPLES = {"cpu": 16, "cuda": 64}
 WIDEST = 256  # that dit.kernels takes
@@ -16,11 +16,14 @@ WIDEST = 256  # that dit.kernels takes
 def choose_sizes(
     grid: tuple[int, ...], channels: int, steps: int | None, minutes: float | None, device: str
 ) -> dict[str, Any]:
-    """Fields of `Config`. A token is made at least twice as wide as one frame of its patch."""
+    """Fields of `Config`. A token is twice as wide as a frame of its patch, budget allowing."""
     patch = 4 if max(grid) > 16 and channels * 4 ** len(grid) <= WIDEST else 2
-    long = (steps or math.inf) >= LONG_STEPS and (minutes or math.inf) >= LONG_MINUTES
-    needed = 2 ** math.ceil(math.log2(2 * channels * patch ** len(grid)))
-    width = min(max(128 if long or device == "cuda" else 64, needed), WIDEST)
+    steps_allowed, minutes_allowed = steps or math.inf, minutes or math.inf
+    if device == "cuda" or (steps_allowed >= LONG_STEPS and minutes_allowed >= LONG_MINUTES):
+        least, most = 128, WIDEST
+    else:
+        least, most = 64, 64 if minutes_allowed < SHORT_MINUTES else 128
+    width = min(max(2 ** math.ceil(math.log2(2 * channels * patch ** len(grid))), least), most)
     return {"patch": patch, "width": width, "depth": 6, "mlp_ratio": 2}
 
 

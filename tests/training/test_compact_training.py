@@ -173,7 +173,8 @@ def test_the_sizes_follow_the_data_and_the_budget():
         return chosen["patch"], chosen["width"]
 
     assert [sizes(), sizes(minutes=60), sizes(device="cuda")] == [(4, 64), (4, 128), (4, 128)]
-    assert [sizes(channels=4), sizes(channels=30), sizes((12, 12))] == [(4, 128), (2, 256), (2, 64)]
+    assert [sizes(channels=4), sizes(channels=30), sizes((12, 12))] == [(4, 128), (2, 128), (2, 64)]
+    assert [sizes(channels=9, minutes=minutes)[1] for minutes in (2, 10, 60)] == [64, 128, 256]
 
 
 def test_the_default_model_learns_keeps_a_total_and_states_its_error(data):
