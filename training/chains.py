@@ -23,6 +23,9 @@ from training.ranks import Ranks
 # In patches. An axis longer than the first is cut to about the second. Near a cut the model lacks
 # its neighbours, so the margin is not scored.
 LONGEST_WHOLE, CROP, MARGIN = 40, 32, 4
+# This share of the chains starts from one frame, repeated. The model then learns how fast a system
+# runs, besides reading that off its context, so a hindcast can tell data that runs at another rate.
+ONE_FRAME_SHARE = 1 / 8
 NOISE_FIELDS = 256  # drawn once, and shared by all examples
 
 
@@ -97,8 +100,12 @@ class Chains:
             return self.frames.take(index).reshape(*first.shape, count, -1, *self.grid)
 
         steps, noise = drawn["steps"].T, self.noise[drawn["noise"].T]
-        context = read(first, config.context)
-        truth = read(first + config.context + steps.cumsum(0), config.future)
+        context, alone = read(first, config.context), drawn["alone"][:, 0]
+        context = torch.where(
+            alone.reshape(-1, *[1] * (context.ndim - 1)) > 0, context[:, :1], context
+        )
+        given = config.context - alone * (config.context - 1)
+        truth = read(first + given + steps.cumsum(0), config.future)
         if self.grid == config.grid:
             return Batch(context, truth, steps, noise, None, None)
         axes = zip(config.periodic, self.grid, config.grid, strict=True)
@@ -133,6 +140,7 @@ class Chains:
         drawn = {
             "place": np.stack([rng.integers(len(self.data), size=count), starts.astype(int)], 1),
             "steps": steps,
+            "alone": (rng.random((count, 1)) < ONE_FRAME_SHARE).astype(int),
             "noise": rng.integers(NOISE_FIELDS, size=steps.shape),
             "origin": origins * (own < patches),
             "shift": shifts * ("shift" in symmetries),

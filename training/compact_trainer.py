@@ -179,10 +179,13 @@ class CompactTrainer(Trainer):
             forecast.append(frames[:, :step].maximum(self.floor))
             context = self._advance(context, frames, steps)
         std, mean = (values.astype(np.float32) for values in (self.chains.std, self.chains.mean))
+        # A field that stands still, such as the sea floor, would flatter the mean.
+        changed = (truth != given[:, -1:]).any(axis=(0, 1, *range(3, truth.ndim)))
+        moving = changed | ~changed.any()
         with np.errstate(over="ignore", invalid="ignore"):  # a rollout may blow up
             predicted = torch.cat(forecast, 1)[:, : truth.shape[1]].cpu().numpy() * std + mean
             ours, persistence = (
-                metrics.field_l2(frames, truth, spec)[:, spec.varying or slice(None)].mean()
+                metrics.field_l2(frames, truth, spec)[:, moving].mean()
                 for frames in (predicted, given[:, -1:])
             )
         return {

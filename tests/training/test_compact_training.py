@@ -65,12 +65,15 @@ def numbered_batch(config, frames=12, **recipe):
 
 
 @pytest.mark.parametrize("frames", [5, 6, 12])
-def test_an_example_is_one_trajectory_moved_and_turned_as_a_whole(frames):
+def test_an_example_is_one_trajectory_moved_and_turned_as_a_whole(frames, monkeypatch):
+    monkeypatch.setattr(chains, "ONE_FRAME_SHARE", 0.5)
     config = compact_model((6, 6), (True, True)).config
     batch, shape = numbered_batch(config, frames, symmetries=SYMMETRIES)
     firsts = batch.context[:, :1]
     later = (batch.truth - firsts) / np.prod(shape[2:])
-    times = config.context + batch.steps.cumsum(0)[..., None] + torch.arange(config.future)
+    given = 1 + (batch.context[:, -1] - batch.context[:, 0])[:, 0, 0, 0] / np.prod(shape[2:])
+    assert set(given.tolist()) == {1, config.context}
+    times = (given + batch.steps.cumsum(0))[..., None] + torch.arange(config.future)
     assert later.equal(times[..., None, None, None].float().expand_as(later))
     assert batch.steps[1:].ge(1).all()
     rows = [
@@ -94,7 +97,8 @@ def test_data_that_does_not_fit_in_memory_gives_the_same_examples(monkeypatch):
 
 @pytest.mark.parametrize("periodic", [True, False])
 @pytest.mark.parametrize("cells", [176, 174])
-def test_the_scored_part_of_a_crop_is_forecast_as_on_the_whole_grid(periodic, cells):
+def test_the_scored_part_of_a_crop_is_forecast_as_on_the_whole_grid(periodic, cells, monkeypatch):
+    monkeypatch.setattr(chains, "ONE_FRAME_SHARE", 0)
     model = compact_model((cells, 4), (periodic, False), attention_every=0)
     batch, shape = numbered_batch(model.config)
     assert batch.context.shape[3] < cells
@@ -183,7 +187,7 @@ def test_the_default_model_learns_keeps_a_total_and_states_its_error(data):
         "tracer",
         "pressure",
         "--conserve=tracer",
-        "--steps=100",
+        "--steps=200",
         "--batch=4",
     )
     said = succeed(*TRAIN, *SMALL, *flags)
