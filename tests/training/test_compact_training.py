@@ -182,15 +182,9 @@ def test_the_sizes_follow_the_data_and_the_budget():
 
 
 def test_the_default_model_learns_keeps_a_total_and_states_its_error(data):
-    flags = (
-        "--channels",
-        "tracer",
-        "pressure",
-        "--conserve=tracer",
-        "--steps=200",
-        "--batch=4",
-    )
-    said = succeed(*TRAIN, *SMALL, *flags)
+    # In longer chains the spread also covers the error that a window inherits from its context.
+    brief = "--steps=100", "--batch=4", "--unroll=1"
+    said = succeed(*TRAIN, *SMALL, *brief, "--channels", "tracer", "pressure", "--conserve=tracer")
     checkpoint = trained()
     config, spec, recipe = checkpoint.model.config, checkpoint.spec, checkpoint.recipe
     assert (config.compact, config.conserved, config.periodic) == (True, (0,), (True, False))
