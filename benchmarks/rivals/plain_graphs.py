@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from runtime.backends import graph
 from training.checkpoint import Checkpoint
+from training.model import DiT
 
 
 def unflatten(tensor: Tensor, axis: int, sizes: tuple[int, ...]) -> Tensor:
@@ -22,6 +23,7 @@ class Exported(nn.Module):
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
         super().__init__()
+        assert isinstance(checkpoint.model, DiT), "these rivals take ten DDIM steps"
         self.model, self.dtype = copy.deepcopy(checkpoint.model).requires_grad_(False), dtype
         for parameter in self.model.parameters():  # the rotary tables are buffers, and stay fp32
             parameter.data = parameter.data.to(dtype)
