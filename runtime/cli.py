@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from tqdm import tqdm
 
-from runtime import commands, extras, interrupts
+from runtime import extras, interrupts, subcommands
 from runtime.engine.trust import OldCalibrationWarning
 from runtime.errors import RolloutError
 
@@ -59,7 +59,7 @@ def _is_value(word: str) -> bool:
 
 
 def parser(module: str, description: str | None) -> argparse.ArgumentParser:
-    return Parser(commands.usage_name(module), description)
+    return Parser(subcommands.usage_name(module), description)
 
 
 def any_of(choices: Sequence[str]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from runtime import DivergedError, Engine, InputError, Withheld, cli, files, options, readers
+from runtime import DivergedError, Engine, InputError, Withheld, cli, engine_flags, files, readers
 from runtime.runs import launch
 from runtime.runs.ranks import Ranks
 from runtime.scores import ensembles, estimates, scoring, summary
@@ -68,7 +68,7 @@ def report(engine: Engine, scores: Scores, ddim_steps: int | None) -> dict[str, 
         )
     ddim_steps = ddim_steps or engine.spec.ddim_steps
     tolerance = engine.spec.tolerance(ddim_steps)
-    found = options.describe(engine) | {
+    found = engine_flags.describe(engine) | {
         "ddim_steps": ddim_steps,
         "trajectories": len(diverged),
         "frames": scores["step"].shape[1],
@@ -141,7 +141,7 @@ def print_report(found: dict[str, Any]) -> None:
 def parse_arguments() -> argparse.Namespace:
     parser = cli.parser("runtime.evaluate", __doc__)
     scoring.add_data_arguments(parser)
-    options.add_arguments(parser)
+    engine_flags.add_arguments(parser)
     parser.add_argument(
         "--ensemble",
         type=cli.positive,
@@ -162,8 +162,8 @@ def parse_arguments() -> argparse.Namespace:
 def work(args: argparse.Namespace, ranks: Ranks) -> None:
     if args.ensemble == 1:
         raise InputError("an ensemble needs 2 members or more, and --ensemble is 1")
-    engine = options.open_engine(args, ranks)
-    sampling = options.sampling(args, engine.spec)
+    engine = engine_flags.open_engine(args, ranks)
+    sampling = engine_flags.sampling(args, engine.spec)
     data = readers.from_arguments(args.input, args, engine.spec)
     task = Task.of(data, args.given or engine.spec.context, args.frames)
     if args.plot:

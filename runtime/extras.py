@@ -2,7 +2,7 @@
 
 import shlex
 
-from runtime.commands import PROGRAM
+from runtime.subcommands import PROGRAM
 
 
 def install_command(extra: str) -> str:

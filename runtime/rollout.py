@@ -10,12 +10,12 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from runtime import InputError, Spec, _core, bundled, cli, extras, files, options, readers
+from runtime import InputError, Spec, _core, bundled, cli, engine_flags, extras, files, readers
 from runtime.engine import error_bars
 from runtime.engine.controller import DEFAULT_FRAMES
 from runtime.engine.trust import Withheld
 from runtime.plots import PlotData
-from runtime.runs import launch, resuming
+from runtime.runs import engine_choice, launch
 from runtime.runs.ranks import Ranks
 from runtime.runs.run import Run, check_finite
 from runtime.runs.tally import Tally
@@ -68,7 +68,7 @@ def parse_arguments() -> argparse.Namespace:
         "nothing if this command has already finished it",
     )
     readers.add_arguments(parser)
-    options.add_arguments(parser)
+    engine_flags.add_arguments(parser)
     parser.set_defaults(engine=None)  # so that a resumed run can use its own
     args = parser.parse_args()
     if args.resume and not args.output:
@@ -241,15 +241,17 @@ def say_complete(args: argparse.Namespace) -> None:
 
 
 def work(args: argparse.Namespace, ranks: Ranks) -> None:
-    found = resuming.Resumption(args.engine or bundled.DEFAULT)
+    found = engine_choice.EngineChoice(args.engine or bundled.DEFAULT)
     if args.resume:
-        found = ranks.on_leader(lambda: resuming.plan(args.output, args.engine))
+        found = ranks.on_leader(lambda: engine_choice.for_resuming(args.output, args.engine))
     if found.note:
         print(found.note, file=sys.stderr)
     args.engine = str(found.engine)
-    engine = options.open_engine(args, ranks)
-    data, source = read_input(args, resuming.input_spec(engine.spec, found.replaced), found.start)
-    keywords = options.sampling(args, engine.spec)
+    engine = engine_flags.open_engine(args, ranks)
+    data, source = read_input(
+        args, engine_choice.input_spec(engine.spec, found.replaced), found.start
+    )
+    keywords = engine_flags.sampling(args, engine.spec)
     keywords |= {"given": args.given, "ensemble": args.ensemble}
     run = Run(engine, data, args.frames, ranks=ranks, replaced=found.replaced, **keywords)
     if args.resume and run.has_written(args.output):
@@ -271,7 +273,7 @@ def work(args: argparse.Namespace, ranks: Ranks) -> None:
     if ranks.leads:
         warn_of_unfamiliar_frames(run, tally)
         summary = (
-            options.describe(engine) | {"input": source} | summarise(args, run, tally, seconds)
+            engine_flags.describe(engine) | {"input": source} | summarise(args, run, tally, seconds)
         )
         print(json.dumps(summary) if args.json else show(summary))
 

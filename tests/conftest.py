@@ -62,7 +62,7 @@ def toy(tmp_path, monkeypatch):
         return toy_rollout.open_engine(args.engine, lambda: found.before_window())
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("runtime.options.open_engine", open_engine)
+    monkeypatch.setattr("runtime.engine_flags.open_engine", open_engine)
     engine, start = toy_rollout.prepare(tmp_path)
     flags = ["--engine=toy.onnx", "--input=start.npy", "--frames=23"]
     found = SimpleNamespace(engine=engine, start=start, flags=flags, before_window=lambda: None)

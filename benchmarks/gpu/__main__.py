@@ -16,7 +16,7 @@ with cli.needs_extra("export"):
     from benchmarks.common import machine
     from benchmarks.gpu import engines, results
     from benchmarks.gpu.run import Run
-    from benchmarks.gpu.stages import STAGES, shares
+    from benchmarks.gpu.stage_order import STAGES, shares
     from benchmarks.harness.job import Json
     from export.kernels.archs import archs_for
     from export.kernels.tiles import REFERENCE_CONFIGS

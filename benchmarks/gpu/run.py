@@ -12,12 +12,12 @@ from typing import IO
 from benchmarks.gpu import report, results, session
 from benchmarks.gpu.results import FAILED, NOT_RUN, PASSED, UNFINISHED
 from benchmarks.gpu.stage import Stage
-from benchmarks.gpu.stages import STAGES
+from benchmarks.gpu.stage_order import STAGES
 from benchmarks.harness.job import Json
 from export.plan import isolated
 from runtime import cli
 
-COMMAND = [sys.executable, "-P", "-u", "-m", "benchmarks.gpu.stages"]
+COMMAND = [sys.executable, "-P", "-u", "-m", "benchmarks.gpu.stage_order"]
 SECOND_CTRL_C_SECONDS = 2
 LOG_BYTES = 20_000  # from each end of a child's own log
 

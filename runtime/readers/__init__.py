@@ -20,7 +20,7 @@ from runtime.readers import sources
 from runtime.readers.formats import FORMAT_NAMES
 from runtime.readers.formats.store import Store
 from runtime.readers.layout import roles
-from runtime.readers.layout.part import Request
+from runtime.readers.layout.request import Request
 from runtime.readers.meaning.coordinates import Coordinate
 from runtime.readers.sources import is_xarray
 from runtime.readers.trajectories import Trajectories

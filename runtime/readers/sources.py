@@ -13,7 +13,8 @@ from runtime.readers.formats.store import Store, errors_naming
 from runtime.readers.joining.data_set import DataSet
 from runtime.readers.layout import discovery
 from runtime.readers.layout.candidates import is_output
-from runtime.readers.layout.part import Part, Request
+from runtime.readers.layout.file_part import Part
+from runtime.readers.layout.request import Request
 from runtime.readers.meaning import place
 
 IN_MEMORY = Path("the input")

@@ -15,7 +15,7 @@ from runtime.readers import sources
 from runtime.readers.joining import grouping
 from runtime.readers.joining.data_set import DataSet
 from runtime.readers.layout.fields import UNASKED, engine_names, names_of, short_list
-from runtime.readers.layout.part import Request
+from runtime.readers.layout.request import Request
 from runtime.readers.layout.roles import SPACE, TIME
 from runtime.readers.meaning import matching, place
 from runtime.readers.meaning.calendars import Months

@@ -23,7 +23,7 @@ from runtime.engine.spec import Spec
 from runtime.engine.trust import Withheld
 from runtime.errors import DivergedError, InputError
 from runtime.readers import Trajectories
-from runtime.runs import ensembles, resuming
+from runtime.runs import engine_choice, ensembles
 from runtime.runs.rank_work import RankWork, Watcher
 from runtime.runs.ranks import ALONE, Ranks
 from runtime.runs.tally import Tally
@@ -64,9 +64,11 @@ def forecast(
     `data` is anything in host memory or in files that `Engine.rollout` takes. The ranks of `comm`,
     an mpi4py communicator, share the work, and all must make this call.
     """
-    ranks, path, found = Ranks(comm), Path(output), resuming.Resumption(engine.path)
+    ranks, path, found = Ranks(comm), Path(output), engine_choice.EngineChoice(engine.path)
     if resume:
-        found = ranks.on_leader(lambda: resuming.plan(path, engine.path, engine.sha256))
+        found = ranks.on_leader(
+            lambda: engine_choice.for_resuming(path, engine.path, engine.sha256)
+        )
     if found.note:  # a bundled model has been replaced, and the run has a copy of the old one
         engine = engine.with_file(found.engine)
         warnings.warn(found.note, stacklevel=2)
@@ -107,7 +109,7 @@ class Run:
     ) -> None:
         """`replaced` is the model that began the run, if `engine` is its successor."""
         self._replaced = replaced
-        self._input_spec = spec = resuming.input_spec(engine.spec, replaced)
+        self._input_spec = spec = engine_choice.input_spec(engine.spec, replaced)
         data = readers.read(data, spec) if readers.is_xarray(data) else data
         if np.ma.is_masked(data):
             raise InputError("the input has masked values; the model needs one in every cell")

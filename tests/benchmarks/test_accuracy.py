@@ -18,7 +18,7 @@ from export import onnx_engine
 from runtime import Calibration, Engine, InputError
 from runtime.scores import scoring
 from runtime.scores.scoring import Task
-from tests.support import drifting, oracle, still
+from tests.support import drifting_system, oracle, still_system
 from tests.support.commands import refusal, succeed
 from tests.support.denoisers import lenient
 from tests.support.models import SMALL, random_checkpoint, random_context
@@ -35,12 +35,15 @@ def data_of(array, given=2):
 def model(tmp_path):
     calibration = Calibration(1, tau=0.4, short_windows=True)
     return EngineModel(
-        still.engine(tmp_path, still.uneven, calibrations=(calibration,), causal=True), 0
+        still_system.engine(
+            tmp_path, still_system.uneven, calibrations=(calibration,), causal=True
+        ),
+        0,
     )
 
 
 def test_scores_are_computed_once_for_each_trajectory_setting_and_content(model, tmp_path):
-    path, array, computed = tmp_path / "results", still.data(6), []
+    path, array, computed = tmp_path / "results", still_system.data(6), []
 
     def run(array, only=None, given=2, **changes):
         method = EngineModel(model.engine, changes.pop("seed", 0)).rollouts(**changes)
@@ -80,7 +83,7 @@ def test_a_file_that_holds_something_else_is_left_alone(tmp_path):
 
 def test_the_derivative_rule_steps_to_the_last_frame_that_changes_little(tmp_path):
     # Each value moves by 1, 3, 1 and 4 from one frame of a window to the next.
-    engine = still.engine(
+    engine = still_system.engine(
         tmp_path, lambda *_: 0, bias=lambda lead: np.cumsum([1, 3, 1, 4])[lead - 1]
     )
     task = Task.of(np.zeros((2, 14, 1, 6, 8), np.float32) + 1, given=2)
@@ -92,7 +95,7 @@ def test_the_derivative_rule_steps_to_the_last_frame_that_changes_little(tmp_pat
 
 
 def test_a_rival_is_tuned_on_the_validation_data_alone(model, tmp_path):
-    test, validation = data_of(still.data(3)), data_of(still.data(2, seed=1))
+    test, validation = data_of(still_system.data(3)), data_of(still_system.data(2, seed=1))
 
     def entry(name, on_validation):
         def score(task, rows):
@@ -111,10 +114,12 @@ def test_a_rival_is_tuned_on_the_validation_data_alone(model, tmp_path):
 def test_the_adaptive_step_is_still_measured_where_a_fixed_step_beat_it(model, tmp_path):
     def study(model):
         runner = Runner(ResultsFile(tmp_path / "results"), "scores", 0, MACHINE)
-        return Study(runner, model, data_of(still.data(3)), None, ())
+        return Study(runner, model, data_of(still_system.data(3)), None, ())
 
     calibration = dataclasses.replace(model.spec.calibrations[0], step=3)
-    engine = still.engine(tmp_path, still.uneven, calibrations=(calibration,), causal=True)
+    engine = still_system.engine(
+        tmp_path, still_system.uneven, calibrations=(calibration,), causal=True
+    )
     by_tau, by_step = study(model), study(EngineModel(engine, 0))
     adaptive, ours = by_step.table("1")["rows"][-2:]
     assert ours["mean_step"] == 3 != adaptive["mean_step"]
@@ -124,7 +129,7 @@ def test_the_adaptive_step_is_still_measured_where_a_fixed_step_beat_it(model, t
 
 
 def test_differences_are_paired_and_have_students_interval(model):
-    task = Task.of(still.data(), 2)
+    task = Task.of(still_system.data(), 2)
     one, other = (model.rollouts(step=step).score(task, task.rows) for step in (1, 4))
     found = compare.figures(one, other)["rel_l2_difference"]
     expected = stats.ttest_rel(one["rel_l2"], other["rel_l2"]).confidence_interval()
@@ -132,7 +137,7 @@ def test_differences_are_paired_and_have_students_interval(model):
 
 
 def test_departures_are_the_windows_that_a_short_horizon_would_change(model):
-    task = Task.of(still.data(), 2)
+    task = Task.of(still_system.data(), 2)
     exact, short = (model.rollouts(short_windows=on).score(task, task.rows) for on in (False, True))
     changed = []
     for row in task.rows:
@@ -216,17 +221,17 @@ def test_the_same_settings_benchmark_sends_a_one_step_engine_here(small, tmp_pat
 def test_the_table_of_shifts_counts_trusted_frames_that_are_wrong(tmp_path):
     def table(engine):
         runner = Runner(ResultsFile(tmp_path / "results"), None, 0, MACHINE)
-        data = data_of(drifting.data(4, seed=1), drifting.GIVEN)
+        data = data_of(drifting_system.data(4, seed=1), drifting_system.GIVEN)
         rows = Study(runner, EngineModel(engine, 0), data, None, []).table("shifts")["rows"]
         return {row["name"]: row for row in rows}
 
-    engine = drifting.calibrated(tmp_path)
+    engine = drifting_system.calibrated(tmp_path)
     rows = table(engine)
     like, reversed_ = rows[shifts.UNSHIFTED], rows["Reversed in time"]
-    result = engine.rollout(drifting.data(4, seed=1), 44, given=drifting.GIVEN)
+    result = engine.rollout(drifting_system.data(4, seed=1), 44, given=drifting_system.GIVEN)
     assert 0 < like["trusted_fraction"] == pytest.approx(result.trusted.mean())
     assert like["trusted_within_tolerance"] >= 0.9
     assert (reversed_["strayed_fraction"], reversed_["trusted_fraction"]) == (1, 0)
-    credulous = drifting.engine(tmp_path, calibrations=(lenient(1, 1e3, 0.1, 1e-9),))
+    credulous = drifting_system.engine(tmp_path, calibrations=(lenient(1, 1e3, 0.1, 1e-9),))
     wrong = table(credulous)["Reversed in time"]
     assert (wrong["trusted_fraction"], wrong["trusted_within_tolerance"]) == (1, 0)

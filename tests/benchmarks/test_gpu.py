@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from benchmarks.gpu import results, run, session
-from benchmarks.gpu.stages import STAGES, shares
+from benchmarks.gpu.stage_order import STAGES, shares
 from export.kernels import tiles
 from export.plan import isolated
 from runtime import _core

@@ -15,7 +15,7 @@ import pytest
 
 from benchmarks.gpu import engines, parity, repeats, report, results, sanitizer, speed
 from benchmarks.gpu.stage import NotRun, Stage
-from benchmarks.gpu.stages import STAGES
+from benchmarks.gpu.stage_order import STAGES
 from benchmarks.harness import comparison
 from export import onnx_engine
 from export.plan import choice, isolated

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from runtime.commands import COMMANDS, PROGRAM
+from runtime.subcommands import COMMANDS, PROGRAM
 from tests.support.commands import succeed
 from tests.support.paths import ROOT
 

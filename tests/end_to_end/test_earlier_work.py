@@ -13,7 +13,7 @@ import pytest
 
 from runtime import read
 from tests.support.commands import succeed
-from tests.support.earth import EAST, NORTH, values, xr
+from tests.support.earth_data import EAST, NORTH, values, xr
 from tests.support.paths import STORED
 from training.presets import PRESETS
 

@@ -90,7 +90,7 @@ def test_only_a_model_of_a_bundled_system_runs_without_an_input():
     assert bundled.system_of(as_first_released) == "cahn-hilliard"
     own = dataclasses.replace(as_first_released, mean=(0.5,))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("runtime.options.open_engine", lambda *_: SimpleNamespace(spec=own))
+        patch.setattr("runtime.engine_flags.open_engine", lambda *_: SimpleNamespace(spec=own))
         assert "with --input" in refusal("runtime.rollout", "--engine=own.onnx")
 
 

@@ -11,7 +11,7 @@ import pytest
 from export.plan import builder
 from runtime import Engine, EngineError, Meaning, Spec, read
 from tests.support.commands import refusal, succeed
-from tests.support.earth import EAST, LON, globe, in_units, model_of, winds, with_meshes, xr
+from tests.support.earth_data import EAST, LON, globe, in_units, model_of, winds, with_meshes, xr
 from training.checkpoint import Checkpoint
 
 BRIEFLY = ["--steps=2", "--validation=0", "--device=cpu"]

@@ -13,13 +13,13 @@ from pathlib import Path
 import pytest
 
 import runtime
-from runtime import cli, commands, extras
+from runtime import cli, extras, subcommands
 from tests.support.paths import ROOT, SCRIPT
 
 FORMS = {"script": [SCRIPT, "rollout"], "module": [sys.executable, "-m", "runtime.rollout"]}
 TABLE = {
-    **{name: command.module for name, command in commands.COMMANDS.items()},
-    **{f"benchmark {name}": command.module for name, command in commands.BENCHMARKS.items()},
+    **{name: command.module for name, command in subcommands.COMMANDS.items()},
+    **{f"benchmark {name}": command.module for name, command in subcommands.BENCHMARKS.items()},
 }
 QUICK = "--engine=anisotropic-diffusion", "--backend=onnxruntime"
 in_both_forms = pytest.mark.parametrize("command", FORMS.values(), ids=FORMS)
@@ -44,7 +44,7 @@ def test_help_lists_the_commands_in_the_order_of_use_and_imports_no_library():
         "benchmark",
     ]
     imported = {line.split("|")[-1].strip() for line in shown.stderr.splitlines()}
-    assert "runtime.commands" in imported
+    assert "runtime.subcommands" in imported
     assert not imported & {"numpy", "torch", "tqdm", "export", "training", "_diffusion_rollout"}
     assert run(SCRIPT).stdout == shown.stdout
     assert "accuracy" in run(SCRIPT, "benchmark").stdout
@@ -66,11 +66,11 @@ def test_every_module_with_a_command_line_has_a_subcommand():
 @pytest.mark.parametrize("words", TABLE)
 def test_usage_names_the_command_as_it_was_typed(words, monkeypatch, capsys):
     pytest.importorskip(TABLE[words], exc_type=ImportError)
-    assert commands.usage_name(TABLE[words]) == f"python -m {TABLE[words]}"
-    monkeypatch.setattr(commands, "_typed", {})
+    assert subcommands.usage_name(TABLE[words]) == f"python -m {TABLE[words]}"
+    monkeypatch.setattr(subcommands, "_typed", {})
     monkeypatch.setattr(sys, "argv", [str(SCRIPT), *words.split(), "--help"])
     with pytest.raises(SystemExit, match="0"):
-        commands.main()
+        subcommands.main()
     assert capsys.readouterr().out.startswith(f"usage: diffusion-rollout {words} ")
 
 

@@ -11,7 +11,7 @@ import runtime
 from runtime import DivergedError, evaluate
 from runtime.scores import metrics, scoring
 from runtime.scores.scoring import Task
-from tests.support import still
+from tests.support import still_system
 from tests.support.commands import refusal, succeed
 from tests.support.denoisers import lenient
 from tests.support.models import random_context
@@ -21,7 +21,9 @@ CALIBRATION = lenient(1, tau=0.4, tolerance=0.1, error_gain=0.35, channels=1)
 
 @pytest.fixture
 def engine(tmp_path):
-    return still.engine(tmp_path, still.uneven, calibrations=(CALIBRATION,), causal=True)
+    return still_system.engine(
+        tmp_path, still_system.uneven, calibrations=(CALIBRATION,), causal=True
+    )
 
 
 def report(engine, data, **sampling):
@@ -30,7 +32,7 @@ def report(engine, data, **sampling):
 
 
 def test_groups_give_the_results_of_a_single_call(engine):
-    data = still.data()
+    data = still_system.data()
     found, result = report(engine, data, batch=1), engine.rollout(data[:, :2], 16)
     errors = metrics.frame_errors(result.frames, data[:, 2:])
     assert found["rel_l2"] == pytest.approx(metrics.relative_l2(result.frames, data[:, 2:]).mean())
@@ -44,7 +46,7 @@ def test_groups_give_the_results_of_a_single_call(engine):
 
 
 def test_any_share_of_the_rows_scores_as_it_does_among_all(engine):
-    task = Task.of(still.data(6), given=3, frames=9)
+    task = Task.of(still_system.data(6), given=3, frames=9)
     whole, share = (evaluate.measure(engine, task, rows, {}) for rows in (range(6), range(1, 6, 2)))
     for name, values in share.items():
         np.testing.assert_array_equal(values, whole[name][1::2], name)
@@ -52,7 +54,7 @@ def test_any_share_of_the_rows_scores_as_it_does_among_all(engine):
 
 @pytest.mark.parametrize("sampling", [{"short_windows": True}, {}, {"step": 3, "samples": 3}])
 def test_the_work_counted_is_what_the_core_predicted(engine, sampling):
-    task = Task.of(still.data(4), given=2)
+    task = Task.of(still_system.data(4), given=2)
     scores = scoring.score_rollouts(engine, task, task.rows, **sampling)
     for row in task.rows:
         windows = list(engine.windows(task.data[row, :2], task.frames, ids=row, **sampling))
@@ -61,10 +63,10 @@ def test_the_work_counted_is_what_the_core_predicted(engine, sampling):
 
 
 def test_a_trajectory_that_diverges_is_named_and_costs_no_other(tmp_path):
-    engine = still.engine(
+    engine = still_system.engine(
         tmp_path, lambda lead, level, context: np.where(context[:, -1:] > 50, np.nan, 0.01 * lead)
     )
-    data = still.data(4)
+    data = still_system.data(4)
     expected = report(engine, data[:3])
     data[3] += 100
     found = report(engine, data)
@@ -77,7 +79,7 @@ def test_a_trajectory_that_diverges_is_named_and_costs_no_other(tmp_path):
 
 
 def test_frames_are_held_a_group_at_a_time(tmp_path):
-    engine = still.engine(tmp_path, still.uneven, grid=(48, 48))
+    engine = still_system.engine(tmp_path, still_system.uneven, grid=(48, 48))
     data = np.random.default_rng(0).standard_normal((1, 6, 1, 48, 48), np.float32)
 
     def peak(count):

@@ -7,7 +7,7 @@ import pickle
 import numpy as np
 import pytest
 
-from runtime import Engine, InputError, files, options
+from runtime import Engine, InputError, engine_flags, files
 from tests.support.commands import refusal, succeed
 from tests.support.denoisers import write_bare_engine
 from tests.support.models import random_context
@@ -153,14 +153,14 @@ def test_an_engine_gets_the_start_of_its_own_system(toy, tmp_path, monkeypatch):
 
 
 def test_limits_are_refused_before_an_engine_is_opened():
-    for name, most in options.LIMITS.items():
+    for name, most in engine_flags.LIMITS.items():
         flag = f"--{name.replace('_', '-')}={most + 1}"
         assert f"at most {most}," in refusal(ROLLOUT, "--engine=missing.onnx", flag)
 
 
 @pytest.mark.parametrize("name", ["samples", "ddim_steps"])
 def test_those_limits_are_the_cores(toy, name):
-    most = options.LIMITS[name]
+    most = engine_flags.LIMITS[name]
     assert getattr(toy.engine.settings(**{name: most}), name) == most
     with pytest.raises(InputError):
         toy.engine.settings(**{name: most + 1})

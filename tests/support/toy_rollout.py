@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from runtime import DeviceError, Engine, Spec, cli, options
+from runtime import DeviceError, Engine, Spec, cli, engine_flags
 from runtime.backends import graph
 from runtime.backends.cpu import view
 from runtime.writers import writer
@@ -104,6 +104,6 @@ def open_faulty_engine(args, ranks):
 
 
 if __name__ == "__main__":
-    writer.COMMIT_SECONDS, options.open_engine = 0.02, open_faulty_engine
+    writer.COMMIT_SECONDS, engine_flags.open_engine = 0.02, open_faulty_engine
     signal.signal(signal.SIGINT, signal.default_int_handler)  # which a background job ignores
     cli.run(importlib.import_module(os.environ.get("TOY_COMMAND", "runtime.rollout")).main)

@@ -11,7 +11,8 @@ from runtime.readers.formats import OpenFiles
 from runtime.readers.joining import grouping
 from runtime.readers.joining.series import Series, check_alike, time_in_units_of
 from runtime.readers.layout import fields
-from runtime.readers.layout.part import Part, Request
+from runtime.readers.layout.file_part import Part
+from runtime.readers.layout.request import Request
 from runtime.readers.layout.roles import TIME
 from runtime.readers.meaning import calendars, coordinates, matching
 from runtime.readers.meaning.calendars import Months

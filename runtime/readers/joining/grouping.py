@@ -5,7 +5,8 @@ from dataclasses import replace
 from runtime.errors import InputError
 from runtime.readers.layout import fields, inference
 from runtime.readers.layout.fields import UNASKED, Channel, names_of
-from runtime.readers.layout.part import Part, Request
+from runtime.readers.layout.file_part import Part
+from runtime.readers.layout.request import Request
 from runtime.readers.layout.roles import TIME
 
 STATIC_FILE = "it has no time axis"

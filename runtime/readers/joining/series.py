@@ -12,7 +12,7 @@ from runtime.readers import values
 from runtime.readers.formats import OpenFiles
 from runtime.readers.formats.store import errors_naming
 from runtime.readers.layout.fields import Channel, Field, names_of
-from runtime.readers.layout.part import Part
+from runtime.readers.layout.file_part import Part
 from runtime.readers.layout.roles import CHANNEL, ROLES, TIME, TRAJECTORY
 from runtime.readers.meaning import coordinates
 from runtime.readers.meaning.coordinates import Coordinate, Interval

@@ -10,7 +10,7 @@ from runtime.readers.layout import conventions, fields
 from runtime.readers.layout.conventions import Layout
 from runtime.readers.layout.dimensions import Dimensions
 from runtime.readers.layout.fields import MOST_CHANNELS, Field, size
-from runtime.readers.layout.part import Request
+from runtime.readers.layout.request import Request
 from runtime.readers.layout.roles import (
     CHANNEL,
     SPACE,

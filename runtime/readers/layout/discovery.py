@@ -11,7 +11,8 @@ from runtime.readers.layout import conventions, fields, inference
 from runtime.readers.layout.candidates import Candidates
 from runtime.readers.layout.dimensions import Dimensions, fit_to_axis
 from runtime.readers.layout.fields import size
-from runtime.readers.layout.part import Part, Request
+from runtime.readers.layout.file_part import Part
+from runtime.readers.layout.request import Request
 from runtime.readers.layout.roles import (
     CHANNEL,
     EARTH,

@@ -8,7 +8,7 @@ from runtime.engine.spec import Spec
 from runtime.errors import InputError
 from runtime.readers.joining.series import Conversions, title_of
 from runtime.readers.layout.fields import Channel
-from runtime.readers.layout.part import Part
+from runtime.readers.layout.file_part import Part
 from runtime.readers.layout.roles import SPACE
 from runtime.readers.meaning import coordinates, place, units
 from runtime.readers.meaning.coordinates import Interval

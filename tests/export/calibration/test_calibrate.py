@@ -12,12 +12,12 @@ from export.calibration.search import Search, Trial, choose
 from export.calibration.trust import PRECISION
 from runtime.scores import scoring
 from runtime.scores.scoring import Task
-from tests.support import still
+from tests.support import still_system
 from tests.support.commands import refusal, succeed
 from tests.support.models import random_context
 from training.checkpoint import Checkpoint
 
-TASK = Task.of(still.data(16, 14), given=2)
+TASK = Task.of(still_system.data(16, 14), given=2)
 
 
 def calibrated(engine, ddim_steps=1):
@@ -46,14 +46,16 @@ def test_the_cheapest_setting_wins_unless_the_data_can_tell():
 
 @pytest.mark.parametrize(("power", "step"), [(0, 4), (3, 1)])
 def test_either_extreme_is_found_where_it_is_best(tmp_path, power, step):
-    found, result, _ = calibrated(still.engine(tmp_path, lambda lead, *_: 0.01 * lead**power))
+    found, result, _ = calibrated(
+        still_system.engine(tmp_path, lambda lead, *_: 0.01 * lead**power)
+    )
     assert (result.step == step).all()
     assert math.isfinite(found.tau)
 
 
 def test_both_extremes_are_tried_and_a_dear_setting_that_trails_is_given_up(tmp_path):
     lines = []
-    search = Search(still.engine(tmp_path, lambda *_: 0.01), TASK, 0, lines.append)
+    search = Search(still_system.engine(tmp_path, lambda *_: 0.01), TASK, 0, lines.append)
     search.run(1)
     assert "τ = inf" in lines[0]
     assert "less accurate on the first 8" in next(line for line in lines if "τ = 0 " in line)
@@ -61,9 +63,9 @@ def test_both_extremes_are_tried_and_a_dear_setting_that_trails_is_given_up(tmp_
 
 
 def test_a_tau_between_the_extremes_is_no_worse_than_any_fixed_step_on_unseen_data(tmp_path):
-    engine = still.engine(tmp_path, lambda lead, *_: 0.01 * np.where(lead > 2, lead**2, 1))
+    engine = still_system.engine(tmp_path, lambda lead, *_: 0.01 * np.where(lead > 2, lead**2, 1))
     found, _, _ = calibrated(engine)
-    unseen = still.data(seed=1)
+    unseen = still_system.data(seed=1)
 
     def error(**rule):
         return np.linalg.norm(engine.rollout(unseen[:, :2], 16, **rule).frames - unseen[:, 2:])
@@ -72,9 +74,9 @@ def test_a_tau_between_the_extremes_is_no_worse_than_any_fixed_step_on_unseen_da
 
 
 def test_a_fixed_step_that_no_tau_can_match_becomes_the_default(tmp_path):
-    engine = still.engine(tmp_path, lambda *_: 0.001, bias=lambda lead: 0.05 * (lead != 3))
+    engine = still_system.engine(tmp_path, lambda *_: 0.001, bias=lambda lead: 0.05 * (lead != 3))
     found = calibrated(engine)[0]
-    stored = still.engine(tmp_path, lambda *_: 0.001, calibrations=(found,))
+    stored = still_system.engine(tmp_path, lambda *_: 0.001, calibrations=(found,))
     assert (stored.settings().step, stored.settings(tau=1).step) == (3, None)
     assert calibrated(stored)[0].step == 0
 
@@ -92,7 +94,7 @@ def test_a_fixed_step_is_stored_with_the_s_at_which_it_won(tmp_path, monkeypatch
 
     monkeypatch.setattr(scoring, "score_rollouts", score)
     monkeypatch.setattr(Search, "sound_ddim_steps", lambda _: [1, 2])
-    adaptive, fixed = Search(still.engine(tmp_path, lambda *_: 0), TASK, 0, print).run(None)
+    adaptive, fixed = Search(still_system.engine(tmp_path, lambda *_: 0), TASK, 0, print).run(None)
     assert fixed.sampling["step"] == 3
     assert adaptive.sampling["ddim_steps"] == fixed.sampling["ddim_steps"] == 1
 
@@ -106,20 +108,20 @@ def test_the_fewest_ddim_steps_that_keep_the_uncertainty_are_chosen(tmp_path, on
     def noise(lead, level, context):
         return one_step(lead) if level == 1 else 0.06 * lead
 
-    engine = still.engine(tmp_path, noise, bias=lambda lead: 0.1 * lead)
+    engine = still_system.engine(tmp_path, noise, bias=lambda lead: 0.1 * lead)
     found, _, log = calibrated(engine, ddim_steps=None)
     assert (found.ddim_steps > 1) == ("left out" in log.splitlines()[0]) == (least > 1)
 
 
 def test_short_windows_are_kept_where_they_cost_no_accuracy(tmp_path):
     steep = {"noise": lambda lead, *_: 0.01 * lead**3}
-    assert calibrated(still.engine(tmp_path, **steep, causal=True))[0].short_windows
-    assert not calibrated(still.engine(tmp_path, **steep))[0].short_windows
+    assert calibrated(still_system.engine(tmp_path, **steep, causal=True))[0].short_windows
+    assert not calibrated(still_system.engine(tmp_path, **steep))[0].short_windows
 
 
 @pytest.mark.parametrize(("quantile", "short"), [(0.1, True), (0.98, False)])
 def test_short_windows_must_save_enough_work(tmp_path, quantile, short):
-    engine = still.engine(tmp_path, lambda lead, *_: 0.01 * lead, causal=True)
+    engine = still_system.engine(tmp_path, lambda lead, *_: 0.01 * lead, causal=True)
     search = Search(engine, TASK, 0, lambda _: None)
     tau = float(np.quantile(search.attempt(1, tau=math.inf).scores["uncertainty"], quantile))
     search.attempt(1, short=True, patient=True, tau=tau)
@@ -128,7 +130,7 @@ def test_short_windows_must_save_enough_work(tmp_path, quantile, short):
 
 
 def test_a_model_with_no_spread_gets_a_tau_and_trusts_nothing(tmp_path):
-    engine = still.engine(tmp_path, lambda *_: 0, ddim_steps_fixed=True)
+    engine = still_system.engine(tmp_path, lambda *_: 0, ddim_steps_fixed=True)
     found, result, _ = calibrated(engine, ddim_steps=None)
     found = fit_trust(engine, TASK, found, 0.1, 0, print)
     assert (found.ddim_steps, found.error_gain) == (1, 0)

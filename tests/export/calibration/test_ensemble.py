@@ -11,7 +11,7 @@ from export.calibration import ensemble
 from runtime import Calibration, EngineError, Spec
 from runtime.scores import ensembles, metrics
 from runtime.scores.scoring import Task
-from tests.support import still
+from tests.support import still_system
 from tests.support.commands import refusal, succeed
 from tests.support.denoisers import function_engine, write_bare_engine
 
@@ -97,7 +97,7 @@ def test_samples_lose_trust_before_the_central_forecast_does(tmp_path):
 def test_the_commands_write_and_score_the_same_error_bars(tmp_path, monkeypatch):
     engine, data = calibrated(tmp_path, 0.01), np.asarray(walk(1, 2).data)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("runtime.options.open_engine", lambda *_: engine)
+    monkeypatch.setattr("runtime.engine_flags.open_engine", lambda *_: engine)
     monkeypatch.setattr("runtime.writers.contents.BLOCK_VALUES", 5 * 512)
     np.save("in.npy", data)
     flags = "--input=in.npy", "--given=2", "--frames=24", "--ensemble=3"
@@ -113,10 +113,10 @@ def test_the_commands_write_and_score_the_same_error_bars(tmp_path, monkeypatch)
 
 
 def test_an_ensemble_with_a_member_that_diverges_is_named_and_left_out(tmp_path):
-    engine = still.engine(
+    engine = still_system.engine(
         tmp_path, lambda lead, level, context: np.where(context[:, -1:] > 50, np.nan, 0.01)
     )
-    data = still.data(3)
+    data = still_system.data(3)
     data[1] += 100
     scores = ensembles.score_ensembles(engine, Task.of(data, 2), range(3), 3)
     found = ensembles.report(engine, scores, 1)

@@ -9,11 +9,11 @@ from export.calibrate import fit_trust
 from export.calibration.hindcast import LARGEST, rate_limits_for
 from runtime import Calibration, EngineError, State, Withheld
 from runtime.scores.scoring import Task
-from tests.support import denoisers, drifting
+from tests.support import denoisers, drifting_system
 from tests.support.denoisers import causal_engine, lenient, write_bare_engine
-from tests.support.drifting import GIVEN, advanced
+from tests.support.drifting_system import GIVEN, advanced
 
-SPEC = dataclasses.replace(drifting.SPEC, causal=True)
+SPEC = dataclasses.replace(drifting_system.SPEC, causal=True)
 RATES = np.linspace(0.5, 1.5, 21)
 
 
@@ -33,7 +33,7 @@ def open_engine(folder, *calibrations, **fields):
 
 @pytest.mark.parametrize(("future", "hidden"), [(4, 3), (2, 2)])
 def test_the_rate_is_the_change_along_a_forecast_from_one_frame(tmp_path, future, hidden):
-    context = drifting.data(1, rate=1.2)[0, :GIVEN]
+    context = drifting_system.data(1, rate=1.2)[0, :GIVEN]
     first = context[-1 - hidden]
     change, forecast = context[-1] - first, advanced(first, hidden) - first
     expected = (forecast * change).sum(axis=(1, 2)) / np.square(forecast).sum(axis=(1, 2))
@@ -44,7 +44,9 @@ def test_the_rate_is_the_change_along_a_forecast_from_one_frame(tmp_path, future
 def test_another_rate_fails_the_second_hindcast_in_any_batch_and_no_frame_changes(tmp_path):
     one = lenient(1, 1e3, 0.1, 1e-3, step=2)
     both = dataclasses.replace(one, rate_limits=(0.95, 1.05, -LARGEST, LARGEST))
-    start = np.concatenate([drifting.data(1, rate=rate)[:, :GIVEN] for rate in (1, 1.2, 0.8, 1)])
+    start = np.concatenate(
+        [drifting_system.data(1, rate=rate)[:, :GIVEN] for rate in (1, 1.2, 0.8, 1)]
+    )
     unchecked, engine = open_engine(tmp_path, one).rollout(start, 5), open_engine(tmp_path, both)
     assert unchecked.trusted.all()
     pieces = denoisers.stream(engine, map(State, start, range(4)), 5, batch=3)
@@ -59,11 +61,11 @@ def test_another_rate_fails_the_second_hindcast_in_any_batch_and_no_frame_change
 
 
 def test_calibration_finds_limits_that_pass_its_own_rate_alone(tmp_path):
-    task = Task.of(drifting.data(6)[:, :16], GIVEN)
+    task = Task.of(drifting_system.data(6)[:, :16], GIVEN)
     fit = fit_trust(open_engine(tmp_path), task, Calibration(1, 1e3), 0.1, 0, lambda _: None)
     engine = open_engine(tmp_path, dataclasses.replace(fit, hindcast_limits=(LARGEST,) * 20))
     for rate in (1, 1.1, 0.9):
-        trusted = engine.rollout(drifting.data(3, 1, rate)[:, :GIVEN], 1).trusted
+        trusted = engine.rollout(drifting_system.data(3, 1, rate)[:, :GIVEN], 1).trusted
         assert (trusted == (rate == 1)).all()
 
 

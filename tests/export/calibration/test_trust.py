@@ -13,14 +13,14 @@ from runtime import Calibration, OldCalibrationWarning, State, Withheld, evaluat
 from runtime.plots import figures
 from runtime.scores import metrics, scoring
 from runtime.scores.scoring import Task
-from tests.support import denoisers, drifting
+from tests.support import denoisers, drifting_system
 from tests.support.commands import succeed
 from tests.support.denoisers import function_engine, lenient, toy_network, write_bare_engine
-from tests.support.drifting import FRAMES, GIVEN, SPEC, TOLERANCE
+from tests.support.drifting_system import FRAMES, GIVEN, SPEC, TOLERANCE
 
-UNSEEN = drifting.data(12, seed=1)
+UNSEEN = drifting_system.data(12, seed=1)
 SHIFTED = {
-    "5% faster": drifting.data(12, seed=1, rate=1.05),
+    "5% faster": drifting_system.data(12, seed=1, rate=1.05),
     "twice the interval": UNSEEN[:, ::2],
     "reversed": UNSEEN[:, ::-1],
     "transposed": UNSEEN.swapaxes(3, 4),
@@ -34,7 +34,7 @@ SHIFTED = {
 
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory):
-    return drifting.calibrated(tmp_path_factory.mktemp("trust"))
+    return drifting_system.calibrated(tmp_path_factory.mktemp("trust"))
 
 
 def judged(engine, data, frames=FRAMES):
@@ -72,7 +72,9 @@ def test_a_rate_that_passes_the_hindcast_ends_trust_early_if_tried(tried, tmp_pa
     monkeypatch.setattr("export.calibration.trust.LEAST_PASSING", 1)
     monkeypatch.setattr("export.calibration.trust.FAINT", 1)
     monkeypatch.setattr("export.calibration.trust.RATE_ERRORS", tried)
-    result, within = judged(drifting.calibrated(tmp_path), drifting.data(12, 1, rate=1.05), 36)
+    result, within = judged(
+        drifting_system.calibrated(tmp_path), drifting_system.data(12, 1, rate=1.05), 36
+    )
     assert (within[result.trusted].mean() >= 0.9) == bool(tried)
 
 
@@ -98,9 +100,9 @@ def test_the_hindcast_is_one_more_window_and_changes_no_frame(engine, tmp_path):
 
 
 def test_the_measures_are_those_of_a_forecast_of_the_last_frame(tmp_path):
-    exact = drifting.engine(tmp_path, noise=(0, 0))
+    exact = drifting_system.engine(tmp_path, noise=(0, 0))
     *_, before, last = context = SHIFTED["twice the interval"][0, :GIVEN]
-    miss, change = drifting.advanced(before, 1) - last, last - before
+    miss, change = drifting_system.advanced(before, 1) - last, last - before
     size, norm = (lambda a: np.linalg.norm(a, axis=(1, 2))), np.linalg.norm(change, axis=(1, 2))
     ahead = (miss * change).sum(axis=(1, 2)) / norm**2
     expected = [size(miss) / size(last), size(miss) / norm, [np.inf] * 2, ahead, -ahead]
@@ -129,7 +131,9 @@ def test_a_state_under_way_with_no_verdict_is_not_trusted(engine):
 
 def test_calibration_and_the_core_estimate_the_same_error(tmp_path):
     fit = lenient(1, 1e3, 0.1, 2.0, 0.7, size_power=1.5)
-    result = drifting.engine(tmp_path, calibrations=(fit,)).rollout(UNSEEN[:2], FRAMES, given=GIVEN)
+    result = drifting_system.engine(tmp_path, calibrations=(fit,)).rollout(
+        UNSEEN[:2], FRAMES, given=GIVEN
+    )
     uncertainty = result.gathered / smallest_sizes(result.frames, SPEC) ** 1.5
     ours = fit.error_gain * uncertainty**fit.error_power
     np.testing.assert_allclose(result.error_estimate, ours, rtol=1e-5)
@@ -140,7 +144,10 @@ def test_calibration_and_the_core_estimate_the_same_error(tmp_path):
 )
 def test_units_change_neither_the_scores_nor_trust(engine, tmp_path, mean, std):
     spec = dataclasses.replace(SPEC, mean=mean, std=std)
-    pairs = (engine, UNSEEN), (drifting.calibrated(tmp_path, spec), drifting.data(12, 1, spec=spec))
+    pairs = (
+        (engine, UNSEEN),
+        (drifting_system.calibrated(tmp_path, spec), drifting_system.data(12, 1, spec=spec)),
+    )
     plain, other = (scoring.score_rollouts(e, Task.of(d, GIVEN), range(12)) for e, d in pairs)
     for name in ("field_l2", "error_by_frame"):
         np.testing.assert_allclose(other[name], plain[name], rtol=1e-2)
@@ -149,8 +156,10 @@ def test_units_change_neither_the_scores_nor_trust(engine, tmp_path, mean, std):
 
 def test_evaluate_reports_each_field_beside_the_pooled_error(tmp_path):
     spec = dataclasses.replace(SPEC, mean=(1e5, 0), std=(5, 1))
-    engine = drifting.engine(tmp_path, spec, calibrations=(lenient(1, 1e3, TOLERANCE, 1e-9),))
-    task = Task.of(drifting.data(4, spec=spec), GIVEN)
+    engine = drifting_system.engine(
+        tmp_path, spec, calibrations=(lenient(1, 1e3, TOLERANCE, 1e-9),)
+    )
+    task = Task.of(drifting_system.data(4, spec=spec), GIVEN)
     found = evaluate.report(engine, evaluate.measure(engine, task, task.rows, {}), None)
     pressure, wind = found["fields"]
     assert found["rel_l2"] < 1e-5 < 0.01 < pressure["field_l2"] < wind["field_l2"] / 3
@@ -159,13 +168,13 @@ def test_evaluate_reports_each_field_beside_the_pooled_error(tmp_path):
 
 
 def test_a_context_of_one_frame_has_no_hindcast_and_is_never_trusted(tmp_path):
-    engine = drifting.calibrated(tmp_path, dataclasses.replace(SPEC, context=1))
+    engine = drifting_system.calibrated(tmp_path, dataclasses.replace(SPEC, context=1))
     assert (engine.rollout(UNSEEN[:1], 2, given=1).withheld == Withheld.UNCALIBRATED).all()
 
 
 def test_wrong_input_that_the_hindcast_lets_pass_ends_trust_early(tmp_path, monkeypatch):
     monkeypatch.setattr("export.calibration.hindcast.MARGIN", 1e3)
-    result, _ = judged(drifting.calibrated(tmp_path), SHIFTED["twice the interval"])
+    result, _ = judged(drifting_system.calibrated(tmp_path), SHIFTED["twice the interval"])
     assert not result.strayed.any() and not result.trusted.any()
 
 
@@ -180,14 +189,15 @@ def test_an_earlier_calibration_gives_the_same_frames_and_says_it_trusts_none(
 ):
     old = dataclasses.replace(engine.spec.calibrations[0], hindcast_limits=())
     with pytest.warns(OldCalibrationWarning, match="calibrate it again"):
-        earlier = drifting.engine(tmp_path, calibrations=(old,))
+        earlier = drifting_system.engine(tmp_path, calibrations=(old,))
     before, now = (e.rollout(UNSEEN[:2], 9, given=GIVEN) for e in (earlier, engine))
     np.testing.assert_array_equal(before.frames, now.frames)
     assert (before.withheld == Withheld.OLD_CALIBRATION).all() and now.trusted.any()
     flags = f"--engine={earlier.path}", f"--input={tmp_path / 'in.npy'}", "--frames=1"
     np.save(tmp_path / "in.npy", UNSEEN[:1, :GIVEN])
     monkeypatch.setattr(
-        "runtime.options.open_engine", lambda *_: drifting.engine(tmp_path, calibrations=(old,))
+        "runtime.engine_flags.open_engine",
+        lambda *_: drifting_system.engine(tmp_path, calibrations=(old,)),
     )
     with warnings.catch_warnings(action="error"):
         run = succeed("runtime.rollout", *flags)
@@ -196,7 +206,7 @@ def test_an_earlier_calibration_gives_the_same_frames_and_says_it_trusts_none(
 
 def test_the_summary_and_the_plot_say_why(engine, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("runtime.options.open_engine", lambda *_: engine)
+    monkeypatch.setattr("runtime.engine_flags.open_engine", lambda *_: engine)
     pages, page = [], figures.page
     monkeypatch.setattr(
         figures, "page", lambda plot_data: pages.append(page(plot_data)) or pages[-1]

@@ -10,7 +10,7 @@ import xarray as xr
 from export.calibration import unseen
 from runtime import Engine, InputError, Withheld, readers
 from runtime.scores.scoring import Task
-from tests.support import drifting
+from tests.support import drifting_system
 from tests.support.commands import refusal, succeed
 from training import fingerprints
 from training.checkpoint import Checkpoint
@@ -23,8 +23,8 @@ from training.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
-DATA, OTHER = drifting.data(6)[:, :20], drifting.data(3, seed=1)[:, :20]
-CONFIG = Config(drifting.GRID, channels=2, context=2, future=2, width=16, depth=1)
+DATA, OTHER = drifting_system.data(6)[:, :20], drifting_system.data(3, seed=1)[:, :20]
+CONFIG = Config(drifting_system.GRID, channels=2, context=2, future=2, width=16, depth=1)
 TRAIN = "training.train", "--preset=tiny", "--context=2", "--future=2", "--steps=2"
 DISTILL = "training.distill", "model.safetensors", "--steps=1", "--output=next.safetensors"
 

@@ -1,27 +1,18 @@
 """The compiled engine, its tile table, the tuner and the kernel benchmark."""
 
-import dataclasses
-import json
-import math
-import os
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
 
 from export import kernels
-from export.kernels import engine, interpret, tiles, tune
+from export.kernels import engine, interpret, tiles
 from export.kernels.archs import ARCHS, PORTABLE, SHARED_LIMITS, arch_for, archs_for
 from export.kernels.compiler import compile_kernel
-from export.kernels.shape import Shape
 from runtime.errors import EngineError
-from tests.support import commands
 from tests.support.kernel_cases import TOLERANCE, case, error, exact, predict
 from tests.support.models import SMALL, random_checkpoint
-from tests.support.scripted_trial import ScriptedTrial
 
 
 @pytest.fixture(scope="module", params=["full", "causal"])
@@ -163,70 +154,6 @@ def test_mistakes_are_named(checkpoint, built):
         engine.read(built[:-100])
     with pytest.raises(EngineError, match="not for sm_75"):
         interpret.denoise_here(built, "sm_75", np.zeros(1), np.zeros(1), 0.5)
-
-
-def test_a_tuned_order_is_trusted_only_for_the_shape_it_was_checked_on(tmp_path, monkeypatch):
-    reference = Shape.of(tiles.REFERENCE_CONFIGS["tokens-640"])
-    network = engine.network_of(random_checkpoint(depth=2).model)
-    many = engine.variants_for(network, "sm_90")[1]
-    few = many | {"attention": dataclasses.replace(many["attention"], slice=32)}
-    entry = tiles.table_entry({1: few, 8: many}, reference, "a GPU")
-    monkeypatch.setattr(tiles, "TABLE", tmp_path / "tiles.json")
-    tiles.TABLE.write_text(tiles.table_text({"sm_90": {"tokens-640": entry}}))
-    assert tiles.look_up(reference, "sm_90") == ({1: few, 8: many}, True)
-    assert engine.variants_for(network, "sm_90") == {1: many}
-
-
-def test_the_tuner_keeps_only_right_results_and_equal_bits(tmp_path):
-    trial = ScriptedTrial()
-    choices = {"block": [trial.wrong, trial.reordered, trial.small, trial.large]}
-    variants = tune.search(
-        trial, {"block": trial.small}, choices, tune.ROWS, tune.Timings(tmp_path / "t")
-    )
-    assert variants == {1: {"block": trial.small}, 16: {"block": trial.large}}
-
-
-class CrashingTrial(ScriptedTrial):
-    def predict(self):
-        if self.choice == self.wrong:
-            os.abort()
-        return super().predict()
-
-
-def test_the_tuner_goes_on_after_a_setting_that_ends_its_process(capfd):
-    trial = CrashingTrial()
-    choices = {"block": [trial.large, trial.wrong, trial.small]}
-    variants, timings = tune.search_apart(
-        trial, {"block": trial.large}, choices, tune.ROWS, math.inf
-    )
-    assert variants == {1: {"block": trial.small}, 16: {"block": trial.large}}
-    assert timings.crashed() == {f"block with {trial.wrong}"}
-    assert capfd.readouterr().err.count("which crashed") == 1
-    with pytest.raises(EngineError, match="ended with status"):
-        tune.search_apart(trial, {"block": trial.wrong}, choices, tune.ROWS, math.inf)
-
-
-def rehearse(*command):
-    done = subprocess.run([sys.executable, "-m", *command], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "wrong result" not in done.stderr and "skipping" not in done.stderr
-    return json.loads(done.stdout)
-
-
-def test_the_tuner_rehearses_without_writing(monkeypatch):
-    """The search itself is rehearsed by tests/benchmarks/test_gpu.py."""
-    before = tiles.TABLE.stat().st_mtime_ns
-    entry = json.loads(tiles.TABLE.read_text())["sm_90"]["tokens-640-causal"]
-    monkeypatch.setattr(tune, "tune", lambda trial, jobs: tune.Tuned(entry, 1, 1))
-    assert json.loads(commands.succeed("export.kernels.tune", "--rehearse").out) == entry
-    assert tiles.TABLE.stat().st_mtime_ns == before
-
-
-def test_the_benchmark_rehearses_without_reporting_times():
-    report = rehearse("benchmarks.kernels", "--rehearse", "--json")
-    assert report["gpu"] is None and len(report["results"]) == 4
-    for result in report["results"]:
-        assert result["triton_us"] is None and set(result["library_us"].values()) == {None}
 
 
 @pytest.mark.parametrize(

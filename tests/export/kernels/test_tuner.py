@@ -1,20 +1,24 @@
 """The tuner's limits: settings that the compiler refuses, deadlines, and targets with no entry."""
 
+import dataclasses
 import json
 import math
 import multiprocessing.dummy
+import os
 import threading
 from types import SimpleNamespace
 
 import pytest
 
-from export.kernels import tiles, tune
+from export.kernels import engine, tiles, tune
 from export.kernels.engine import network_of
 from export.kernels.shape import Shape
 from export.kernels.tiles import Tiles
 from export.kernels.trial import REHEARSAL_CONFIG
 from export.parity import random_model
-from runtime import EngineError
+from runtime.errors import EngineError
+from tests.support import commands
+from tests.support.models import random_checkpoint
 from tests.support.scripted_trial import ScriptedTrial
 
 CODE = SimpleNamespace(excess=lambda arch: 0)
@@ -111,3 +115,53 @@ def test_a_target_with_no_entry_gets_one_and_the_others_stay(tmp_path, monkeypat
     assert tiles.look_up(shape, "sm_999") == (variants, True)
     after = json.loads(path.read_text())
     assert list(after.pop("sm_999")) == ["tokens-640", "tokens-2560"] and after == before
+
+
+def test_a_tuned_order_is_trusted_only_for_the_shape_it_was_checked_on(tmp_path, monkeypatch):
+    reference = Shape.of(tiles.REFERENCE_CONFIGS["tokens-640"])
+    network = engine.network_of(random_checkpoint(depth=2).model)
+    many = engine.variants_for(network, "sm_90")[1]
+    few = many | {"attention": dataclasses.replace(many["attention"], slice=32)}
+    entry = tiles.table_entry({1: few, 8: many}, reference, "a GPU")
+    monkeypatch.setattr(tiles, "TABLE", tmp_path / "tiles.json")
+    tiles.TABLE.write_text(tiles.table_text({"sm_90": {"tokens-640": entry}}))
+    assert tiles.look_up(reference, "sm_90") == ({1: few, 8: many}, True)
+    assert engine.variants_for(network, "sm_90") == {1: many}
+
+
+def test_the_tuner_keeps_only_right_results_and_equal_bits(tmp_path):
+    trial = ScriptedTrial()
+    choices = {"block": [trial.wrong, trial.reordered, trial.small, trial.large]}
+    variants = tune.search(
+        trial, {"block": trial.small}, choices, tune.ROWS, tune.Timings(tmp_path / "t")
+    )
+    assert variants == {1: {"block": trial.small}, 16: {"block": trial.large}}
+
+
+class CrashingTrial(ScriptedTrial):
+    def predict(self):
+        if self.choice == self.wrong:
+            os.abort()
+        return super().predict()
+
+
+def test_the_tuner_goes_on_after_a_setting_that_ends_its_process(capfd):
+    trial = CrashingTrial()
+    choices = {"block": [trial.large, trial.wrong, trial.small]}
+    variants, timings = tune.search_apart(
+        trial, {"block": trial.large}, choices, tune.ROWS, math.inf
+    )
+    assert variants == {1: {"block": trial.small}, 16: {"block": trial.large}}
+    assert timings.crashed() == {f"block with {trial.wrong}"}
+    assert capfd.readouterr().err.count("which crashed") == 1
+    with pytest.raises(EngineError, match="ended with status"):
+        tune.search_apart(trial, {"block": trial.wrong}, choices, tune.ROWS, math.inf)
+
+
+def test_the_tuner_rehearses_without_writing(monkeypatch):
+    """The search itself is rehearsed by tests/benchmarks/test_gpu.py."""
+    before = tiles.TABLE.stat().st_mtime_ns
+    entry = json.loads(tiles.TABLE.read_text())["sm_90"]["tokens-640-causal"]
+    monkeypatch.setattr(tune, "tune", lambda trial, jobs: tune.Tuned(entry, 1, 1))
+    assert json.loads(commands.succeed("export.kernels.tune", "--rehearse").out) == entry
+    assert tiles.TABLE.stat().st_mtime_ns == before

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from runtime import InputError, read
-from tests.support.earth import (
+from tests.support.earth_data import (
     EAST,
     LAT,
     LON,

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from runtime import options
+from runtime import engine_flags
 from runtime.runs import launch
 from runtime.runs.ranks import Ranks
 from tests.support import toy_rollout
@@ -209,6 +209,6 @@ def test_a_rank_takes_its_own_gpu(monkeypatch, kind, device, gpus, expected):
     monkeypatch.setattr("ctypes.CDLL", lambda name: driver)
     monkeypatch.setattr("runtime._core.has_gpu", lambda: True)
     monkeypatch.setattr("runtime._core.EngineFile", lambda path: SimpleNamespace(kind=kind))
-    monkeypatch.setattr(options, "Engine", lambda path, device, **keywords: device)
+    monkeypatch.setattr(engine_flags, "Engine", lambda path, device, **keywords: device)
     args = SimpleNamespace(engine="dit", device=device, backend=None, threads=None)
-    assert options.open_engine(args, Ranks(local_rank=2)) == expected
+    assert engine_flags.open_engine(args, Ranks(local_rank=2)) == expected

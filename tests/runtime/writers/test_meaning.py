@@ -11,7 +11,7 @@ import runtime
 from tests.support import toy_rollout
 from tests.support.commands import succeed
 from tests.support.denoisers import write_bare_engine
-from tests.support.earth import (
+from tests.support.earth_data import (
     EAST,
     LON,
     NORTH,

@@ -243,7 +243,7 @@ def test_the_copy_is_of_the_engine_that_runs_and_is_mended_if_damaged(toy):
 def test_every_model_of_both_releases_has_a_successor_that_takes_its_runs(in_tmp_path, monkeypatch):
     """Whatever replaces a bundled model or its start must keep this true."""
     opened = functools.cache(lambda name: runtime.Engine(name, backend="onnxruntime"))
-    monkeypatch.setattr("runtime.options.open_engine", lambda args, _: opened(args.engine))
+    monkeypatch.setattr("runtime.engine_flags.open_engine", lambda args, _: opened(args.engine))
     seen, stopped = (
         set(),
         mock.patch.object(runtime.Engine, "stream", side_effect=KeyboardInterrupt),

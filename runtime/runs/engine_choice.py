@@ -17,7 +17,7 @@ USES_COPY = "Going on with the copy of the engine that began this run, in {folde
 
 
 @dataclass(frozen=True)
-class Resumption:
+class EngineChoice:
     engine: str | Path  # to open
     replaced: bundled.ReleasedModel | None = None  # which began the run, if `engine` did not
     start: Path | None = None  # in place of the bundled start, if no input is given
@@ -29,14 +29,14 @@ def input_spec(spec: Spec, replaced: bundled.ReleasedModel | None) -> Spec:
     return dataclasses.replace(spec, **replaced.input_spec) if replaced else spec
 
 
-def plan(output: Path, asked: str | Path | None, sha256: str | None = None) -> Resumption:
+def for_resuming(output: Path, asked: str | Path | None, sha256: str | None = None) -> EngineChoice:
     """`asked` is the engine that the user names, if any, and `sha256` its checksum if it is open.
 
     An engine that may not go on is returned as it is, for the run to refuse.
     """
     unfinished, engine = Unfinished(output), asked or bundled.DEFAULT
     if not (stored := unfinished.stored()):
-        return Resumption(engine)
+        return EngineChoice(engine)
     path, needed = bundled.resolve(engine), stored["run"].get("engine")
     sha256, released = sha256 or _checksum(path), bundled.released(needed)
     replaced = bundled.released(stored.get("model_change", {}).get("replaced_engine_sha256"))
@@ -49,13 +49,13 @@ def plan(output: Path, asked: str | Path | None, sha256: str | None = None) -> R
         is_meant = not asked or not sha256 or (name and name == stored["bundled_model"])
         if is_meant and unfinished.engine_copy.exists():
             note = USES_COPY.format(folder=unfinished.folder.name)
-            return Resumption(unfinished.engine_copy, replaced, start, note)
+            return EngineChoice(unfinished.engine_copy, replaced, start, note)
     elif sha256 != needed and released:
         is_meant = not asked or (not sha256 and asked == released.name)
         if is_meant or name == released.successor:
             is_unchanged = _checksum(bundled.resolve(released.successor)) == needed
-            return Resumption(released.successor, None if is_unchanged else released, start)
-    return Resumption(engine, replaced, start)
+            return EngineChoice(released.successor, None if is_unchanged else released, start)
+    return EngineChoice(engine, replaced, start)
 
 
 def _checksum(path: Path) -> str | None:

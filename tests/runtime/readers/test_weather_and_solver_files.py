@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from runtime import read
-from tests.support.earth import (
+from tests.support.earth_data import (
     EAST,
     LAT,
     LON,
