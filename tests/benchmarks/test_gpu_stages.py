@@ -178,7 +178,8 @@ def test_the_sanitizers_verdicts(stage, found, on_the_cpu, monkeypatch, tmp_path
     program.chmod(0o755)
     sanitizer.run(stage)
     assert found()["memcheck, shallow"] == "passed: 0 errors"
-    assert "7 × 3 frames" in (tmp_path / "memcheck-shallow.log").read_text()  # 12 rows, and 2
+    # 12 rows, and 2
+    assert "7 trajectories × 3 frames" in (tmp_path / "memcheck-shallow.log").read_text()
     assert found()["racecheck, shallow"].startswith("failed: 2 hazards")
     assert found()["synccheck, shallow"].startswith("not run")
     assert found()["initcheck, shallow"].startswith("failed"), "silence is no verdict"

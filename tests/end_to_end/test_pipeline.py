@@ -69,7 +69,7 @@ def test_mistakes_are_named_before_any_work(small, tmp_path):
     train = ["training.train", "--output=new.safetensors"]
     assert "needs 10 frames" in refusal(*train, "--data=short.npy")
     assert "not finite" in refusal(*train, "--data=nan.npy", "--validation=0")
-    assert "--periodic" in refusal(*train, "--data=nan.npy", "--symmetries=shift")
+    assert "--periodic" in refusal(*train, "--data=nan.npy", "--symmetries=shift", "--preset=tiny")
     assert "no device" in refusal(*train, "--data=nan.npy", "--device=cuda:99")
     assert "cahn-hilliard" in refusal("export", "nothing", "--output=dit.onnx")
     assert ".kernels or .plan" in refusal("export", "model.safetensors", "--output=dit.bin")

@@ -7,7 +7,6 @@ import tracemalloc
 import numpy as np
 import pytest
 
-import runtime
 from runtime import DivergedError, evaluate
 from runtime.scores import metrics, scoring
 from runtime.scores.scoring import Task
@@ -105,8 +104,8 @@ def test_the_plot_is_checked_before_any_work_and_then_drawn(
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "matplotlib", None)
         patch.delitem(sys.modules, "runtime.plots.paper_figures", raising=False)
-        patch.delattr(runtime, "paper_figures", raising=False)
-        assert "[plot]" in refusal(*command, "--plot", plot)
+        patch.delattr("runtime.plots.paper_figures", raising=False)
+        assert "pip install matplotlib" in refusal(*command, "--plot", plot)
     assert json.loads(succeed(*command, "--plot", plot).out)["frames"] == 6
     assert all(f"Figure {number}:" in plot.read_text() for number in (2, 3, 5, 6))
     assert "--overwrite" in refusal(*command, "--plot", plot)
