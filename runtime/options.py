@@ -37,7 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--backend",
         choices=backends.ONNX_BACKENDS,
-        help="the library that runs a .onnx engine; default: openvino on a CPU, if it is installed",
+        help="the library that runs a .onnx engine; default: onnxruntime, or on a CPU openvino "
+        "if it is installed and the model is not a compact one",
     )
     add(
         "--threads",
