@@ -17,7 +17,7 @@ struct Binding {
   Stream& stream;
   const Spec& spec;
   const float* context;  // normalised: (trajectory, C, frame) if `causal`, else (row, C, frame)
-  float* x;              // normalised: (row, n, frame), dense for the n that `step` is given
+  float* x;              // normalised: (row, n, frame), dense for the n that `ddim_step` is given
   // In host memory, each trajectory's own n in this window. Its frames from there on are never
   // read, so a denoiser that is not captured may skip them.
   const int32_t* horizons;
@@ -33,7 +33,7 @@ class Denoiser {
   virtual void prepare(int rows) = 0;
   // x ← a·x + b·v(x, levels[index]), where x holds the first n = `frames` future frames. That is F
   // unless the back end is causal.
-  virtual void step(int rows, int frames, int index, float a, float b) = 0;
+  virtual void ddim_step(int rows, int frames, int index, float a, float b) = 0;
 };
 
 // Turns a network that only writes v, as the ONNX graph does, into a denoiser.
@@ -44,7 +44,7 @@ class VelocityDenoiser : public Denoiser {
         level_(binding.device.allocate<float>(1)),
         v_(binding.device.allocate<float>(size(binding.max_rows, binding.spec.future))) {}
 
-  void step(int rows, int frames, int index, float a, float b) final {
+  void ddim_step(int rows, int frames, int index, float a, float b) final {
     binding_.stream.fill(level_.get(), binding_.levels[index], 1);
     wait_unless_capturable();
     velocity(rows, frames);

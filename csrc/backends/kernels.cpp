@@ -248,7 +248,7 @@ class KernelsDenoiser final : public Denoiser {
     first_step_ = true;
   }
 
-  void step(int rows, int frames, int index, float a, float b) override {
+  void ddim_step(int rows, int frames, int index, float a, float b) override {
     variables_[kFrames] = frames;
     variables_[kStep] = index;
     variables_[kA] = bits(a);

@@ -106,7 +106,7 @@ void Batch::enqueue_window(int count, int frames) {
   stream_->begin_window(window_, count);
   denoiser_->prepare(rows);
   for (int i = 0; i < ddim_steps; ++i)
-    denoiser_->step(rows, frames, i, float(std::cos(turn)), float(-std::sin(turn)));
+    denoiser_->ddim_step(rows, frames, i, float(std::cos(turn)), float(-std::sin(turn)));
   stream_->measure_spread(window_, count);
   stream_->advance_window(window_, count);
   stream_->copy(report_.get(), device_report_.get(), count * report_size(window_) * sizeof(float));
@@ -128,7 +128,7 @@ const std::function<void()>& Batch::window_for(int count, int horizon) {
   if (!capture_) return window = enqueue;
   if (engine->backend->needs_warm_up) {
     denoiser_->prepare(count * rows_each);
-    denoiser_->step(count * rows_each, frames, 0, 1, 0);
+    denoiser_->ddim_step(count * rows_each, frames, 0, 1, 0);
     stream_->wait();
   }
   return window = stream_->capture(enqueue);

@@ -62,7 +62,7 @@ void Engine::denoise(const float* context, const float* x, float level, int traj
   for (int row = 0; row < rows; ++row)
     stream->copy(our_x.get() + row * stride, x + row * given, given * sizeof(float));
   denoiser->prepare(rows);
-  denoiser->step(rows, computed, 0, 0, 1);
+  denoiser->ddim_step(rows, computed, 0, 0, 1);
   for (int row = 0; row < rows; ++row)
     stream->copy(v + row * given, our_x.get() + row * stride, given * sizeof(float));
   stream->wait();
