@@ -336,7 +336,7 @@ def test_a_dropped_engine_releases_its_back_end(path):
         ({"members": [0, 2**32]}, "a member"),
         ({"ids": [1]}, "each of the 2"),
         ({"ids": [0, -1]}, "an id"),
-        ({"given": 1}, "needs 2 frames"),
+        ({"given": 1}, "from 2 observed frames"),
         ({"given": 3}, "holds only 2"),
     ],
 )
