@@ -15,7 +15,7 @@ import pytest
 
 from benchmarks.gpu import engines, parity, repeats, report, results, sanitizer, speed
 from benchmarks.gpu.stage import NotRun, Stage
-from benchmarks.gpu.stages import STAGES
+from benchmarks.gpu.stage_order import STAGES
 from benchmarks.harness import comparison
 from export import onnx_engine
 from export.plan import choice, isolated
@@ -178,7 +178,8 @@ def test_the_sanitizers_verdicts(stage, found, on_the_cpu, monkeypatch, tmp_path
     program.chmod(0o755)
     sanitizer.run(stage)
     assert found()["memcheck, shallow"] == "passed: 0 errors"
-    assert "7 × 3 frames" in (tmp_path / "memcheck-shallow.log").read_text()  # 12 rows, and 2
+    # 12 rows, and 2
+    assert "7 trajectories × 3 frames" in (tmp_path / "memcheck-shallow.log").read_text()
     assert found()["racecheck, shallow"].startswith("failed: 2 hazards")
     assert found()["synccheck, shallow"].startswith("not run")
     assert found()["initcheck, shallow"].startswith("failed"), "silence is no verdict"
