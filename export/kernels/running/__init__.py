@@ -1,0 +1,1 @@
+"""Running the kernels without the core, to check and time them: on a GPU, or interpreted."""
