@@ -24,9 +24,9 @@ with cli.needs_extra("benchmark"):
     import torch
     from torch import Tensor, nn
 
-    from training import ranks
-    from training.data import Examples, channel_statistics, check_symmetries, hold_out
-    from training.model import Config
+    from training.examples.windows import Examples, channel_statistics, check_symmetries, hold_out
+    from training.networks.dit import Config
+    from training.trainers import torchrun
 
 KEY = "diffusion_rollout_fno"
 BATCH = 4
@@ -153,7 +153,7 @@ def main() -> None:
         parser.error("--minutes must be positive")
 
     with files.claimed(args.output, [".safetensors"], args.overwrite, [args.data]) as draft:
-        device = ranks.choose_device(args.device)
+        device = torchrun.choose_device(args.device)
         data = readers.read(args.data)
         config = Config(
             grid=(data.shape[3], data.shape[4]), channels=data.shape[2], periodic=(True, True)

@@ -18,11 +18,17 @@ with cli.needs_extra("export"):
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
     from export.kernels.engine import variants_for
-    from export.kernels.interpret import Interpreter
+    from export.kernels.running.interpret import Interpreter
+    from export.kernels.running.trial import (
+        REHEARSAL_ARCH,
+        REHEARSAL_CONFIG,
+        SAMPLES,
+        Trial,
+        gpu_arch,
+    )
     from export.kernels.tiles import REFERENCE_CONFIGS, Settings
-    from export.kernels.trial import REHEARSAL_ARCH, REHEARSAL_CONFIG, SAMPLES, Trial, gpu_arch
-    from training import lattice
-    from training.model import LOGIT_SCALE, DiT, modulate, rotate
+    from training.networks import lattice
+    from training.networks.dit import LOGIT_SCALE, DiT, modulate, rotate
 
 ROWS = (2, 16, 240)
 SDPA_BACKENDS = {

@@ -22,7 +22,7 @@ with cli.needs_extra("export", lambda: flags.make_parser(__doc__)):
     from export.calibration import ensemble, trust, unseen
     from export.calibration.search import LEAST_LOOK, LEGEND, Search
     from training.checkpoint import Checkpoint
-    from training.data import channel_statistics
+    from training.examples.windows import channel_statistics
 
 NOTHING_UNSEEN = (
     "The model was trained on all of this data, so the data cannot show which forecasts to trust. "

@@ -35,7 +35,8 @@ def write_onnx(checkpoint: Checkpoint, path: Path, arch: str | None) -> str:
 
 def write_kernels(checkpoint: Checkpoint, path: Path, arch: str | None) -> str:
     from export import kernels
-    from export.kernels import archs, compiler, interpret
+    from export.kernels import archs, compiler
+    from export.kernels.running import interpret
 
     chosen = [archs.arch_for(arch)] if arch else archs.ARCHS
     path.write_bytes(kernels.build(checkpoint, chosen))

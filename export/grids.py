@@ -10,7 +10,7 @@ from runtime.engine.meaning import Landmarks, Meaning
 from runtime.readers.layout.roles import SPACE
 from runtime.readers.meaning.place import landmark_cells
 from training.checkpoint import Checkpoint
-from training.compact import CompactDiT
+from training.networks.compact import CompactDiT
 
 TRUST_WITHHELD = (
     "It trusts no frame, since its calibration was for another grid. To fit trust anew, export "

@@ -12,9 +12,9 @@ from runtime import _core, memory
 from runtime.engine import spec
 from runtime.errors import EngineError
 from training import checkpoint as checkpoints
-from training import footprint
 from training.checkpoint import Checkpoint
-from training.model import Config
+from training.networks import footprint
+from training.networks.dit import Config
 
 
 def floats_for_a_row(config: Config) -> int:

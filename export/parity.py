@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from runtime.errors import EngineError
-from training import footprint
-from training.compact import CompactDiT, Model, build_model
-from training.model import Config
+from training.networks import footprint
+from training.networks.compact import CompactDiT, Model, build_model
+from training.networks.dit import Config
 
 Denoise = Callable[[np.ndarray, np.ndarray, float], np.ndarray]
 

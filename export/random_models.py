@@ -9,7 +9,7 @@ import numpy as np
 from export.parity import random_model
 from runtime import Calibration, Spec
 from training.checkpoint import Checkpoint
-from training.model import Config
+from training.networks.dit import Config
 
 
 def random_checkpoint(

@@ -14,9 +14,9 @@ from runtime import files
 from runtime.engine import model_files
 from runtime.engine.spec import Spec, known_fields
 from runtime.errors import EngineError
-from training.compact import Model, build_model
-from training.fingerprints import Fingerprints
-from training.model import Config
+from training.examples.fingerprints import Fingerprints
+from training.networks.compact import Model, build_model
+from training.networks.dit import Config
 
 KEY = model_files.CHECKPOINT_KEY
 FORMAT = 4  # a reader of format 3 does not know compact models

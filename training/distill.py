@@ -13,9 +13,9 @@ from training import flags
 from training.presets import DISTILLATION
 
 with cli.needs_extra("export", lambda: flags.distill_parser(__doc__)):
-    from training import command
     from training.checkpoint import Checkpoint
-    from training.parent import is_its_data
+    from training.examples.inherited_meaning import is_its_data
+    from training.trainers import command
 
 
 def channels_of(

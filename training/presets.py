@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-# Fields of `training.model.Config`. The data gives the grid and the channels.
+# Fields of `training.networks.dit.Config`. The data gives the grid and the channels.
 PRESETS: dict[str, dict[str, Any]] = {
     "tokens-640": {"patch": 8},
     "tokens-2560": {"patch": 4},
@@ -14,7 +14,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "turbulent-layer": {"patch": 8, "depth": 6, "mask": "causal", "periodic": (True, False)},
 }
 
-# The same for compact models. `training.sizing` chooses the sizes that they leave out.
+# The same for compact models. `training.networks.sizing` chooses the sizes that they leave out.
 COMPACT_PRESETS: dict[str, dict[str, Any]] = {
     "compact": {},
     "compact-anisotropic-diffusion": {

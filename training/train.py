@@ -14,9 +14,11 @@ from training import flags
 from training.presets import COMPACT, COMPACT_PRESETS, PRESETS, SYSTEMS, Recipe
 
 with cli.needs_extra("export", lambda: flags.train_parser(__doc__)):
-    from training import command, footprint, ranks, sizing, survey
-    from training.data import hold_out
-    from training.model import Config
+    from training.examples import survey
+    from training.examples.windows import hold_out
+    from training.networks import footprint, sizing
+    from training.networks.dit import Config
+    from training.trainers import command, torchrun
 
 SIZE_FLAGS = ("patch", "width", "depth", "attention_every")
 
@@ -61,7 +63,7 @@ def paper_model(args: argparse.Namespace, shape: dict[str, Any]) -> tuple[Config
 def compact_model(
     args: argparse.Namespace, shape: dict[str, Any], data: Trajectories, names: tuple[str, ...]
 ) -> tuple[Config, Recipe]:
-    device, recipe = ranks.choose_device(args.device).type, command.with_flags(COMPACT, args)
+    device, recipe = torchrun.choose_device(args.device).type, command.with_flags(COMPACT, args)
     seen = hold_out(data, recipe.validation, args.context + args.future)[0]
     grid, channels = shape["grid"], shape["channels"]
     sizes = sizing.choose_sizes(grid, channels, recipe.steps, recipe.minutes, device)

@@ -19,8 +19,8 @@ with cli.needs_extra("export"):
     from benchmarks.gpu.stage_order import STAGES, shares
     from benchmarks.harness.job import Json
     from export.kernels.archs import archs_for
+    from export.kernels.running.trial import REHEARSAL_ARCH
     from export.kernels.tiles import REFERENCE_CONFIGS
-    from export.kernels.trial import REHEARSAL_ARCH
 
 MINUTES = sum(stage.seconds for stage in STAGES.values()) / 60
 REHEARSAL_MINUTES = 30  # a limit that a slow machine does not reach either

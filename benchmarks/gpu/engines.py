@@ -16,14 +16,15 @@ from benchmarks.gpu.results import FAILED, UNFINISHED
 from benchmarks.gpu.stage import NotRun, Stage
 from benchmarks.harness.job import Json
 from export import kernels, models, onnx_engine, parity
-from export.kernels import interpret, tiles
-from export.kernels.trial import REHEARSAL_CONFIG
+from export.kernels import tiles
+from export.kernels.running import interpret
+from export.kernels.running.trial import REHEARSAL_CONFIG
 from export.plan import isolated
 from export.random_models import random_checkpoint, random_context
 from runtime import Engine, Spec, _core, bundled, files
 from runtime.errors import EngineError
 from training.checkpoint import Checkpoint
-from training.model import Config
+from training.networks.dit import Config
 
 # Few launches, so that the slowest checks can afford them. The ragged have no whole tile.
 SHALLOW = {

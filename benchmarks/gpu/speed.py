@@ -19,7 +19,7 @@ from benchmarks.rollout import targets
 from benchmarks.rollout.table import case_name
 from export.kernels import tiles
 from export.kernels import tune as tuner
-from export.kernels.trial import Trial
+from export.kernels.running.trial import Trial
 from export.plan import isolated
 
 RIVAL = "compile-fp16"

@@ -20,7 +20,7 @@ from benchmarks.harness.timed_model import TimedModel
 from benchmarks.rollout import targets
 from export.plan import isolated
 from runtime.errors import EngineError
-from training.model import Config
+from training.networks.dit import Config
 
 MOST_WINDOWS = 16  # 96 frames at F = 6
 # For sizing rollouts only: the share of the matrix rate that a good contender reaches.

@@ -17,9 +17,9 @@ from export import engines
 from export.random_models import random_context
 from runtime import Spec
 from training.checkpoint import Checkpoint
-from training.compact import CompactDiT, window_shift
-from training.diffusion import to_frames
-from training.model import Config, visible_tokens
+from training.losses.diffusion import to_frames
+from training.networks.compact import CompactDiT, window_shift
+from training.networks.dit import Config, visible_tokens
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def build(file: str) -> None:
     elif path.name == PLAIN_OPENVINO:
         plain_graphs.write_openvino(checkpoint, path)
     elif path.suffix == ".kernels":
-        from export.kernels.trial import gpu_arch  # Triton, which is for Linux alone
+        from export.kernels.running.trial import gpu_arch  # Triton, which is for Linux alone
 
         engines.write(checkpoint, path, gpu_arch())
     else:

@@ -14,9 +14,9 @@ from torch import Tensor
 from benchmarks.harness.job import SAMPLES
 from benchmarks.rivals import torch_loop
 from runtime import Spec
-from training import lattice
-from training.compact import CompactBlock, CompactDiT
-from training.model import LOGIT_SCALE, rotate
+from training.networks import lattice
+from training.networks.compact import CompactBlock, CompactDiT
+from training.networks.dit import LOGIT_SCALE, rotate
 
 
 class CompactLoop(torch_loop.TorchLoop):

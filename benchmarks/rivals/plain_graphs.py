@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from runtime.backends import graph
 from training.checkpoint import Checkpoint
-from training.model import DiT
+from training.networks.dit import DiT
 
 
 def unflatten(tensor: Tensor, axis: int, sizes: tuple[int, ...]) -> Tensor:

@@ -23,10 +23,10 @@ from benchmarks.rivals import compact_rival, torch_loop, window
 from benchmarks.rivals.compact_rival import CompactLoop
 from benchmarks.rivals.torch_loop import TorchLoop
 from runtime.errors import InputError
-from training import model as dit
 from training.checkpoint import Checkpoint
-from training.compact import CompactDiT
-from training.model import LOGIT_SCALE, DiT, KeysValues
+from training.networks import dit as dit
+from training.networks.compact import CompactDiT
+from training.networks.dit import LOGIT_SCALE, DiT, KeysValues
 
 DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.half, "bf16": torch.bfloat16}
 GPU_ATTENTION = {

@@ -8,9 +8,9 @@ import numpy as np
 
 from runtime import Spec, Trajectories
 from runtime.scores.scoring import Task
-from training import parent
 from training.checkpoint import Checkpoint
-from training.data import hold_out, pieces
+from training.examples import inherited_meaning
+from training.examples.windows import hold_out, pieces
 
 NO_RECORD = (
     "An earlier release trained this model and kept no record of its training frames, so they may "
@@ -56,9 +56,9 @@ def _learnt_frames(
     checkpoint: Checkpoint, data: Trajectories, say: Callable[[str], object]
 ) -> Iterator[np.ndarray]:
     known = np.zeros(data.shape[:2], bool)
-    first = parent.first_recipe(checkpoint)
+    first = inherited_meaning.first_recipe(checkpoint)
     if first and not first.get("fingerprinted"):
-        if parent.has_its_statistics(checkpoint, data):
+        if inherited_meaning.has_its_statistics(checkpoint, data):
             share = min(recipe.get("validation", 0) for recipe in (first, checkpoint.recipe))
             rows, frames = hold_out(data, share, checkpoint.model.config.frames)[0].shape[:2]
             known[:rows, :frames] = True

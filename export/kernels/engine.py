@@ -10,20 +10,21 @@ import safetensors.torch
 import torch
 
 from export import metadata
-from export.kernels import tiles, weights
+from export.kernels import tiles
 from export.kernels.archs import ARCHS
-from export.kernels.chain import PackedPaper
 from export.kernels.compact import weights as compact_weights
 from export.kernels.compact.program import PackedCompact
 from export.kernels.compact.shape import CompactShape
 from export.kernels.compiler import RegisterRace, compile_kernel
+from export.kernels.paper import weights
+from export.kernels.paper.chain import PackedPaper
+from export.kernels.paper.shape import Shape
 from export.kernels.program import Json
-from export.kernels.shape import Shape
 from runtime.backends import default_threads
 from runtime.engine.spec import KEY
 from runtime.errors import EngineError
 from training.checkpoint import Checkpoint
-from training.compact import CompactDiT, Model, window_shift
+from training.networks.compact import CompactDiT, Model, window_shift
 
 Network = PackedPaper | PackedCompact
 

@@ -10,7 +10,7 @@ import torch
 
 from export.kernels.compact.shape import CompactShape
 from export.kernels.compiler import Compiled, Kernel
-from export.kernels.shape import Shape
+from export.kernels.paper.shape import Shape
 from export.kernels.tiles import Settings, Tiles
 
 Json = dict[str, Any]

@@ -11,9 +11,9 @@ from typing import Any
 import triton
 
 from export.kernels.compact.shape import CompactShape
-from export.kernels.shape import Shape
+from export.kernels.paper.shape import Shape
 from runtime import files
-from training.model import Config, Mask
+from training.networks.dit import Config, Mask
 from training.presets import PRESETS
 
 TABLE = Path(__file__).with_name("tiles.json")

@@ -18,9 +18,9 @@ from triton.errors import TritonError
 from export.kernels import tiles
 from export.kernels.compiler import Compiled, Kernel, compile_kernel
 from export.kernels.engine import variants_for
-from export.kernels.interpret import Interpreter
+from export.kernels.running.interpret import Interpreter
+from export.kernels.running.trial import REHEARSAL_ARCH, REHEARSAL_CONFIG, SAMPLES, Trial, gpu_arch
 from export.kernels.tiles import Settings, Tiles
-from export.kernels.trial import REHEARSAL_ARCH, REHEARSAL_CONFIG, SAMPLES, Trial, gpu_arch
 from runtime import cli
 from runtime.errors import EngineError, RolloutError
 

@@ -11,7 +11,7 @@ from export.onnx_graph import attention
 from export.onnx_graph.attention import DOMAIN, OPSET
 from export.onnx_graph.compact import CompactGraph
 from export.onnx_graph.dit import DiTGraph
-from training.compact import CompactDiT, Model
+from training.networks.compact import CompactDiT, Model
 
 
 def build_graph(

@@ -7,7 +7,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from export.onnx_graph.builder import Builder
-from training.model import LOGIT_SCALE, NORM_EPS, Config
+from training.networks.dit import LOGIT_SCALE, NORM_EPS, Config
 
 OPSET = 20
 DOMAIN = "diffusion_rollout"

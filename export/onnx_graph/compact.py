@@ -8,8 +8,8 @@ import torch
 
 from export.onnx_graph.attention import Attention
 from export.onnx_graph.network import NetworkGraph
-from training.compact import CompactDiT, has_ends, window_shift, window_tokens
-from training.model import LOGIT_SCALE
+from training.networks.compact import CompactDiT, has_ends, window_shift, window_tokens
+from training.networks.dit import LOGIT_SCALE
 
 
 def interleaved(axes: int) -> list[int]:
@@ -18,7 +18,7 @@ def interleaved(axes: int) -> list[int]:
 
 
 class CompactGraph(NetworkGraph):
-    """Mirrors `training.compact.CompactDiT`. Tokens and patches are (batch, feature, *axes).
+    """Mirrors `CompactDiT`. Tokens and patches are (batch, feature, *axes).
 
     In that layout every product of a block is a convolution, which runs fastest on the CPU.
     The batch may be empty, so a reshape copies its size and states all the others.

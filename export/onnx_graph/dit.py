@@ -4,11 +4,11 @@ import numpy as np
 
 from export.onnx_graph.attention import DOMAIN, Attention
 from export.onnx_graph.network import NetworkGraph
-from training.model import NORM_EPS, DiT, visible_tokens
+from training.networks.dit import NORM_EPS, DiT, visible_tokens
 
 
 class DiTGraph(NetworkGraph):
-    """Mirrors `training.model.DiT`.
+    """Mirrors `training.networks.dit.DiT`.
 
     Tokens are (rows, frame, patch, width), or (rows, token, width) where all have one level.
     """

@@ -4,7 +4,7 @@ import numpy as np
 from onnx import TensorProto
 
 from export.onnx_graph.builder import Builder
-from training.compact import Model
+from training.networks.compact import Model
 
 
 class NetworkGraph:

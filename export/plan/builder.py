@@ -21,8 +21,8 @@ from runtime.backends.tensorrt import (
 from runtime.engine.spec import Spec
 from runtime.errors import EngineError
 from training.checkpoint import Checkpoint
-from training.compact import Model
-from training.model import Config, DiT
+from training.networks.compact import Model
+from training.networks.dit import Config, DiT
 
 NAME_LIMIT = 4095  # bytes in a network's name
 ELEMENT_LIMIT = 2**31 - 1  # in a tensor

@@ -3,11 +3,11 @@
 import onnx
 
 from export.kernels.compiler import Kernel
-from export.kernels.plugins import cached_kernel, full_kernel
+from export.kernels.paper.plugins import cached_kernel, full_kernel
 from export.onnx_graph import build_graph
 from export.onnx_graph.attention import ATTENTION, DOMAIN
 from export.plan.ptx import Launch, compile_plugin
-from training.model import Config, DiT
+from training.networks.dit import Config, DiT
 
 
 def substitute(graph: onnx.ModelProto, config: Config) -> dict[str, Kernel]:

@@ -15,7 +15,7 @@ from export.plan.builder import standard_graph
 from runtime import Engine
 from runtime.backends import default_threads
 from training.checkpoint import Checkpoint
-from training.compact import Model
+from training.networks.compact import Model
 
 WARM_WINDOWS, TIMED_WINDOWS = 5, 20
 

@@ -18,7 +18,7 @@ from tests.support import oracle
 from tests.support.commands import refusal, succeed
 from tests.support.denoisers import assert_same, lenient
 from tests.support.models import COMPACT, SMALL, random_checkpoint, random_context
-from training.model import Config
+from training.networks.dit import Config
 
 BACKENDS = list(ONNX_BACKENDS)
 

@@ -13,7 +13,7 @@ from runtime import Engine, Spec, Withheld, _core, bundled
 from runtime.scores import metrics
 from tests.support.commands import refusal, succeed
 from tests.support.paths import STORED
-from training.model import Config
+from training.networks.dit import Config
 from training.presets import PRESETS, SYSTEMS
 from training.simulate import simulate
 from training.simulators import anisotropic_diffusion

@@ -19,7 +19,7 @@ from tests.support.commands import refusal, succeed
 from tests.support.models import random_context
 from tests.support.paths import ROOT, SCRIPT
 from training.checkpoint import Checkpoint
-from training.trainer import Trainer
+from training.trainers.trainer import Trainer
 
 MODEL = Path("model.safetensors")
 TRAIN = "training.train", "--data=data.npy", "--preset=tiny", "--context=2", "--future=2"
@@ -84,7 +84,7 @@ def test_calibrate_keeps_the_mode_and_leaves_a_changed_checkpoint_alone(small, m
 def test_a_destination_without_room_is_found_before_the_work(small, command, monkeypatch):
     small.save(MODEL)
     for work in (
-        "training.command.Trainer",
+        "training.trainers.command.Trainer",
         "export.calibrate.calibrate",
         "training.simulate.stream",
     ):

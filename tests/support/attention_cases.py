@@ -7,8 +7,8 @@ from functools import partial
 import torch
 
 from export.kernels.compiler import Kernel
-from export.kernels.plugins import cached_kernel, full_kernel
-from training.model import attend, rotate
+from export.kernels.paper.plugins import cached_kernel, full_kernel
+from training.networks.dit import attend, rotate
 
 
 @dataclass

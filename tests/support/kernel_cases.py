@@ -5,12 +5,13 @@ import copy
 
 import torch
 
-from export.kernels import interpret, tiles
+from export.kernels import tiles
 from export.kernels.compiler import compile_kernel
-from export.kernels.driver import Driver
 from export.kernels.engine import network_of, variants_for
-from export.kernels.runner import Runner
-from export.kernels.trial import gpu_arch
+from export.kernels.running import interpret
+from export.kernels.running.driver import Driver
+from export.kernels.running.runner import Runner
+from export.kernels.running.trial import gpu_arch
 from tests.support.emulator.launcher import Emulator
 from tests.support.models import random_checkpoint
 

@@ -6,10 +6,10 @@ import itertools
 import pytest
 import torch
 
-from training import lattice
-from training.compact import CompactDiT, window_tokens
-from training.compact_loss import cosine_basis, gaussian_crps, spread_loss
-from training.model import Config
+from training.losses.compact import cosine_basis, gaussian_crps, spread_loss
+from training.networks import lattice
+from training.networks.compact import CompactDiT, window_tokens
+from training.networks.dit import Config
 
 GRIDS = [
     ((40, 24), (True, False)),

@@ -13,12 +13,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from runtime.readers import wrap
 from tests.support.commands import refusal, succeed
 from tests.training.test_compact_model import compact_model
-from training import chains, sizing, survey
 from training.checkpoint import Checkpoint
-from training.compact_trainer import CompactTrainer
-from training.optimizers import Muon
+from training.examples import chains, survey
+from training.networks import sizing
 from training.presets import COMPACT, SYMMETRIES
-from training.ranks import Ranks
+from training.trainers.compact_trainer import CompactTrainer
+from training.trainers.optimizers import Muon
+from training.trainers.torchrun import Ranks
 
 CPU = Ranks(torch.device("cpu"))
 TRAIN = "training.train", "--data=data.npy", "--output=model.safetensors", "--device=cpu"
@@ -243,7 +244,7 @@ def test_a_kept_total_is_suggested_and_one_that_drifts_is_refused(data):
 
 @pytest.mark.parametrize("flag", ["--mask=causal", "--loss=regression"])
 def test_a_flag_of_the_papers_model_asks_for_that_model(data, flag):
-    with mock.patch("training.command.execute") as execute:
+    with mock.patch("training.trainers.command.execute") as execute:
         succeed(*TRAIN, flag)
     config, recipe = execute.call_args.args[2:4]
     assert (config.compact, config.patch, config.depth, config.periodic) == (
@@ -257,8 +258,8 @@ def test_a_flag_of_the_papers_model_asks_for_that_model(data, flag):
 
 def test_a_run_of_the_papers_model_resumes_as_one_with_no_preset(data):
     with (
-        mock.patch("training.command.resumed_settings", return_value={"format": 2}),
-        mock.patch("training.command.execute") as execute,
+        mock.patch("training.trainers.command.resumed_settings", return_value={"format": 2}),
+        mock.patch("training.trainers.command.execute") as execute,
     ):
         succeed(*TRAIN, "--resume")
     assert not execute.call_args.args[2].compact

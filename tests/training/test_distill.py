@@ -11,10 +11,10 @@ from runtime import Engine, InputError
 from runtime.scores import metrics
 from tests.support import oracle
 from tests.support.commands import refusal, succeed
-from training import diffusion, distillation
 from training.checkpoint import Checkpoint
-from training.data import Examples
-from training.model import Config
+from training.examples.windows import Examples
+from training.losses import diffusion, distillation
+from training.networks.dit import Config
 
 SHARED = ["--data=data.npy", "--device=cpu", "--steps=3"]
 TINY = ["--preset=tiny", "--context=2", "--future=3"]

@@ -9,10 +9,10 @@ import torch
 from export.parity import random_model
 from runtime import EngineError
 from tests.support.models import SMALL, random_checkpoint
-from training import diffusion
 from training.checkpoint import Checkpoint
-from training.data import Examples, channel_statistics
-from training.model import Config, DiT
+from training.examples.windows import Examples, channel_statistics
+from training.losses import diffusion
+from training.networks.dit import Config, DiT
 from training.presets import PRESETS
 
 

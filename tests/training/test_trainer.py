@@ -15,13 +15,13 @@ from safetensors.torch import save_file
 from runtime import InputError
 from tests.support.commands import refusal, succeed
 from tests.support.paths import ROOT, STORED
-from training import data as training_data
 from training.checkpoint import Checkpoint
-from training.compact_trainer import CompactTrainer
-from training.model import Config
+from training.examples import windows as training_data
+from training.networks.dit import Config
 from training.presets import Recipe
-from training.ranks import Ranks
-from training.trainer import Trainer
+from training.trainers.compact_trainer import CompactTrainer
+from training.trainers.torchrun import Ranks
+from training.trainers.trainer import Trainer
 
 TRAIN = [
     "training.train",
@@ -119,7 +119,9 @@ def test_the_kept_weights_are_the_moving_average(data, ema):
 
 def test_a_budget_in_minutes_ends_the_run(data, monkeypatch):
     ticks = iter(range(0, 10**6, 10))
-    monkeypatch.setattr("training.command.time", type("Clock", (), {"monotonic": ticks.__next__}))
+    monkeypatch.setattr(
+        "training.trainers.command.time", type("Clock", (), {"monotonic": ticks.__next__})
+    )
     succeed(*TRAIN, "--output=model.safetensors", "--minutes=1.5")
     recipe = Checkpoint.load(Path("model.safetensors")).recipe
     assert (recipe["steps"], recipe["steps_taken"], recipe["minutes_taken"]) == (None, 9, 1.5)

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from runtime import Trajectories, memory
-from training.compact import Crop
-from training.data import pieces
-from training.fingerprints import Scale
-from training.model import Config
+from training.examples.fingerprints import Scale
+from training.examples.windows import pieces
+from training.networks.compact import Crop
+from training.networks.dit import Config
 from training.presets import Recipe
-from training.ranks import Ranks
+from training.trainers.torchrun import Ranks
 
 # In patches. An axis longer than the first is cut to about the second. Near a cut the model lacks
 # its neighbours, so the margin is not scored.

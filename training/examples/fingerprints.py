@@ -13,7 +13,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from runtime import Trajectories, _core
-from training.data import pieces
+from training.examples.windows import pieces
 
 PROJECTIONS = 8
 # Frames are the same if they differ by less than this share of their variation over the grid.

@@ -8,7 +8,7 @@ import numpy as np
 from runtime import InputError, Spec, Trajectories
 from runtime.engine.spec import is_constant
 from training.checkpoint import Checkpoint
-from training.data import Statistics, channel_statistics
+from training.examples.windows import Statistics, channel_statistics
 
 # The normalisation is kept, so it must suit the data to within this factor.
 MOST_RESCALING = 10

@@ -6,7 +6,7 @@ They lie beyond a wide gap. A heavy tail, such as that of rain, thins out with n
 import numpy as np
 
 from runtime import InputError, Trajectories
-from training.data import pieces
+from training.examples.windows import pieces
 
 KEPT = 16  # distinct values at each end of a channel's range
 # The widest gap that is let pass, as a multiple of the range of the values before it.

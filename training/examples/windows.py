@@ -11,8 +11,8 @@ from torch import Tensor
 
 from runtime.errors import InputError
 from runtime.readers import Trajectories, wrap
-from training import diffusion
-from training.model import Config
+from training.losses import diffusion
+from training.networks.dit import Config
 
 PIECE_VALUES = 2**24
 SCALE_EXAMPLES = 256

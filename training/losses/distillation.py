@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from runtime.scores import metrics
-from training import diffusion
+from training.losses import diffusion
 
 # At 1 the spread would equal the error of the mean, and a sample would be √2 times as far off.
 # For Gaussian errors the fraction is R / √(2 − R²): here 0.29, which costs a sample 4%.

@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from training import lattice
-from training.model import LOGIT_SCALE, Config, DiT, rotate
+from training.networks import lattice
+from training.networks.dit import LOGIT_SCALE, Config, DiT, rotate
 
 EDGE_TOKENS = 8  # so many tokens from each end of an axis are told how far away it is
 

@@ -35,7 +35,7 @@ class Config:
     mlp_ratio: int = 4
     mask: Mask = "full"
     periodic: tuple[bool, bool] = (False, False)
-    # A token holds all the frames of its place, and one step makes a sample: `training.compact`.
+    # A token holds all the frames of its place, and one step makes a sample: see compact.py.
     # The fields below are that model's alone.
     compact: bool = False
     attention_every: int = 3  # every third block has attention; 0 for none

@@ -8,9 +8,9 @@ import math
 import torch
 
 from runtime import memory
-from training.chains import example_grid
-from training.compact import build_model
-from training.model import Config
+from training.examples.chains import example_grid
+from training.networks.compact import build_model
+from training.networks.dit import Config
 from training.presets import Recipe
 
 # For each token, in multiples of the width: what a block keeps for the backward pass, in float32,

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from training.chains import example_grid
-from training.model import Config
+from training.examples.chains import example_grid
+from training.networks.dit import Config
 
 # A model needs a thousand steps or so, and on a CPU each doubling of its width triples their cost.
 SHORT_MINUTES, LONG_MINUTES, LONG_STEPS = 10, 60, 10_000

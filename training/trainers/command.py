@@ -16,12 +16,13 @@ import torch
 from runtime import Spec, cli, files, readers
 from runtime.engine import model_files
 from runtime.errors import DeviceError, InputError
-from training import footprint, ranks, same_run
 from training.checkpoint import Checkpoint
-from training.compact_trainer import CompactTrainer
-from training.model import Config
+from training.networks import footprint
+from training.networks.dit import Config
 from training.presets import Recipe
-from training.trainer import Trainer, has_bf16, state_facts
+from training.trainers import same_run, torchrun
+from training.trainers.compact_trainer import CompactTrainer
+from training.trainers.trainer import Trainer, has_bf16, state_facts
 
 SAVE_SECONDS = 60
 SUFFIXES = (".safetensors",)
@@ -170,17 +171,17 @@ def execute(
     **facts: Any,
 ) -> None:
     """Train by `recipe`, and write the checkpoint."""
-    device, state = ranks.choose_device(args.device), state_path(args)
+    device, state = torchrun.choose_device(args.device), state_path(args)
     config = start.model.config if isinstance(start, Checkpoint) else start
     kind = CompactTrainer if config.compact else Trainer
 
-    def confirm(place: ranks.Ranks) -> None:
+    def confirm(place: torchrun.Ranks) -> None:
         trainer = kind(data, start, recipe, place, keep_outliers=True, cuda_graph=False)
         same_run.check_finished(args.output, trainer, channels, facts)
         if place.rank == 0:
             print(f"{args.output} is already complete, from the same data and settings.")
 
-    def train(place: ranks.Ranks) -> None:
+    def train(place: torchrun.Ranks) -> None:
         leads, claim = place.rank == 0, files.claimed(args.output, SUFFIXES, args.overwrite)
         with claim if leads else nullcontext() as draft:
             if leads:
@@ -220,7 +221,7 @@ def execute(
         torch.backends.cudnn.benchmark = True
     torch.set_flush_denormal(True)
     try:
-        with ranks.join(device) as place:
+        with torchrun.join(device) as place:
             (confirm if finds_output(args) else train)(place)
     except torch.OutOfMemoryError as error:
         raise DeviceError(f"{device} is out of memory; lower --batch") from error

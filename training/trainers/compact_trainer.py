@@ -12,12 +12,14 @@ from torch import Tensor
 
 from runtime import Spec, Trajectories
 from runtime.scores import metrics
-from training import diffusion, optimizers, survey
-from training.chains import Batch, Chains
-from training.compact import CompactDiT, has_ends
-from training.compact_loss import cosine_basis, field_rms, spread_loss
-from training.replay import Replayed
-from training.trainer import Trainer, has_bf16
+from training.examples import survey
+from training.examples.chains import Batch, Chains
+from training.losses import diffusion
+from training.losses.compact import cosine_basis, field_rms, spread_loss
+from training.networks.compact import CompactDiT, has_ends
+from training.trainers import optimizers
+from training.trainers.cuda_graph import Replayed
+from training.trainers.trainer import Trainer, has_bf16
 
 CHECKS = (0.2, 0.4, 0.6, 0.8, 0.9, 1.0)  # the shares of the budget after which it is rolled out
 CHECKED_FRAMES, CHECKED_LENGTH = 100, 2**26  # the most frames, and values, in each trajectory

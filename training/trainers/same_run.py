@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from runtime.errors import EngineError, InputError
 from training.checkpoint import Checkpoint
-from training.model import Config
+from training.networks.dit import Config
 from training.presets import Recipe
 
 if TYPE_CHECKING:
-    from training.trainer import Trainer
+    from training.trainers.trainer import Trainer
 
 # The settings that have a flag of the same name: for any model, and for a compact one alone.
 FLAGS = (

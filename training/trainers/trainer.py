@@ -19,16 +19,17 @@ from runtime import files
 from runtime.engine.spec import Spec
 from runtime.errors import InputError
 from runtime.readers import Trajectories, wrap
-from training import diffusion, distillation, optimizers, same_run
 from training.checkpoint import Checkpoint
-from training.compact import Model, build_model
-from training.data import Examples, channel_statistics, check_symmetries, hold_out
-from training.fingerprints import Fingerprints
-from training.model import Config
-from training.outliers import Extremes
-from training.parent import inherited_spec
+from training.examples.fingerprints import Fingerprints
+from training.examples.inherited_meaning import inherited_spec
+from training.examples.outliers import Extremes
+from training.examples.windows import Examples, channel_statistics, check_symmetries, hold_out
+from training.losses import diffusion, distillation
+from training.networks.compact import Model, build_model
+from training.networks.dit import Config
 from training.presets import Recipe
-from training.ranks import Ranks
+from training.trainers import optimizers, same_run
+from training.trainers.torchrun import Ranks
 
 STATE_KEY = "diffusion_rollout_training"
 # Format 3 adds compact models. Format 1 read its data by names alone, and its runs go on so.

@@ -7,8 +7,8 @@ from triton import cdiv
 
 from export.kernels.archs import HOPPER
 from export.kernels.compact.shape import CompactShape
+from export.kernels.paper.shape import round_up
 from export.kernels.program import Args, Json, Launch, PackedModel
-from export.kernels.shape import round_up
 from export.kernels.tiles import Settings
 
 _MODULES = {"window_attention": "windows", "perturb": "tail", "sample": "tail"}

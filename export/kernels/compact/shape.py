@@ -5,11 +5,11 @@ from typing import Self
 
 from triton import cdiv, next_power_of_2
 
-from export.kernels.primitives import padded
-from export.kernels.shape import MAX_HEAD_SIZE, MAX_TILE, MAX_WIDTH, REMEDY, round_up
+from export.kernels.paper.shape import MAX_HEAD_SIZE, MAX_TILE, MAX_WIDTH, REMEDY, round_up
+from export.kernels.shared.primitives import padded
 from runtime.errors import EngineError
-from training.compact import has_ends
-from training.model import Config
+from training.networks.compact import has_ends
+from training.networks.dit import Config
 
 SLICE = 64  # the widest slice of a loop. Sums over features or hidden units are padded to it
 GROUP = 16  # patches in one partial sum of a conserved field

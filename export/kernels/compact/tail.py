@@ -9,9 +9,9 @@ import triton.language as tl
 
 from export.kernels.compact import shape
 from export.kernels.compact.lattice import cell_along, patch_at, position, to_lines
-from export.kernels.dense import bias_rows, matrix_rows
-from export.kernels.fragments import load_fragments
-from export.kernels.primitives import fold, release_next, wait_for_inputs
+from export.kernels.shared.dense import bias_rows, matrix_rows
+from export.kernels.shared.fragments import load_fragments
+from export.kernels.shared.primitives import fold, release_next, wait_for_inputs
 
 GROUP = tl.constexpr(shape.GROUP)
 

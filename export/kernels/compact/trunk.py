@@ -16,9 +16,9 @@ import triton.language as tl
 from export.kernels.compact.lattice import cell_along, patch_at, position, to_lines, token_at
 from export.kernels.compact.shape import CompactShape
 from export.kernels.compact.stream import load_stream, store_stream, stream_places
-from export.kernels.dense import add_mlp, bias_rows, matrix_rows, to_half, twice_gelu
-from export.kernels.fragments import load_right_operand, store_fragments
-from export.kernels.primitives import release_next, wait_for_inputs
+from export.kernels.shared.dense import add_mlp, bias_rows, matrix_rows, to_half, twice_gelu
+from export.kernels.shared.fragments import load_right_operand, store_fragments
+from export.kernels.shared.primitives import release_next, wait_for_inputs
 
 
 @triton.jit

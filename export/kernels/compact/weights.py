@@ -11,10 +11,10 @@ from torch import Tensor
 
 from export.kernels.compact.shape import CompactShape
 from export.kernels.compact.stream import to_stream_order
-from export.kernels.fragments import to_fragments, to_right_operand
-from export.kernels.shape import MAX_TILE
-from export.kernels.weights import finish, interleave, pack_attention, pack_mlp, pad
-from training.compact import CompactBlock, CompactDiT, Convolution
+from export.kernels.paper.shape import MAX_TILE
+from export.kernels.paper.weights import finish, interleave, pack_attention, pack_mlp, pad
+from export.kernels.shared.fragments import to_fragments, to_right_operand
+from training.networks.compact import CompactBlock, CompactDiT, Convolution
 
 
 @torch.no_grad()

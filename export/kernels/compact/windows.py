@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 
 from export.kernels.compact.stream import load_stream, store_stream, stream_places
-from export.kernels.dense import bias_rows, matrix_rows, to_half
-from export.kernels.fragments import load_fragments
-from export.kernels.primitives import (
+from export.kernels.shared.dense import bias_rows, matrix_rows, to_half
+from export.kernels.shared.fragments import load_fragments
+from export.kernels.shared.primitives import (
     QUERY_LENGTH,
     release_next,
     rotate,
@@ -98,7 +98,7 @@ def _token_in(
 def _unshift(
     place: tl.tensor, shift: tl.tensor, SIZE: tl.constexpr, WRAPS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Along one axis, the inverse of `training.lattice.to_windows`."""
+    """Along one axis, the inverse of `training.networks.lattice.to_windows`."""
     if WRAPS:
         index, filled = (place + (SIZE - shift % SIZE)) % SIZE, place < SIZE
     else:

@@ -8,9 +8,9 @@ HEAD_SIZE). A block takes TILE queries of one head: the grid is (tiles * HEADS, 
 import triton
 import triton.language as tl
 
-from export.kernels.fragments import load_operand
-from export.kernels.places import locate, origin, qkv_origins
-from export.kernels.primitives import (
+from export.kernels.paper.tile_places import locate, origin, qkv_origins
+from export.kernels.shared.fragments import load_operand
+from export.kernels.shared.primitives import (
     QUERY_LENGTH,
     fold,
     join_pairs,
@@ -73,7 +73,7 @@ def attention(
 @triton.jit
 def cached_attention(
     qkv: tl.tensor,  # of the futures alone
-    out: tl.tensor,  # of contexts and futures, as `places.origin` lays them out
+    out: tl.tensor,  # of contexts and futures, as `tile_places.origin` lays them out
     cache: tl.tensor,  # the contexts' own `qkv`
     frames: tl.tensor,
     blocks: tl.tensor,
@@ -88,7 +88,7 @@ def cached_attention(
     PARK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Causal attention, on the grid of `places.py`. Frames after `frames` may hold anything."""
+    """Causal attention, on the grid of `tile_places.py`. Later frames may hold anything."""
     WIDTH: tl.constexpr = HEADS * HEAD_SIZE
     context, row, future, index = locate(blocks, samples)
     # The future's late queries see the most keys, so they start first.

@@ -8,8 +8,8 @@ from triton import cdiv
 
 from export.kernels.archs import HOPPER
 from export.kernels.compiler import Kernel
+from export.kernels.paper.shape import Shape
 from export.kernels.program import Args, Json, Launch, PackedModel
-from export.kernels.shape import Shape
 from export.kernels.tiles import Settings, Tiles
 
 
@@ -54,7 +54,9 @@ class PackedPaper(PackedModel[Shape]):
     def _modulation(self) -> Launch:
         layers = _layers("level_in", "level_out", "modulation")
         args = ("levels", "buffer:table", "tensor:frequencies", *layers)
-        kernel = self.kernel("modulation.modulation", args, Tiles(0, stages=1), SHAPE=self.shape)
+        kernel = self.kernel(
+            "paper.modulation.modulation", args, Tiles(0, stages=1), SHAPE=self.shape
+        )
         blocks = self.shape.table // self.shape.width
         return Launch("setup", "modulation", kernel, {"blocks": blocks}, args)
 
@@ -122,7 +124,7 @@ class _Chain:
             constants |= {name: known[name] for name in sizes}
             constants |= {} if kind == "head" else {"cache": None}
         kernel = self.network.kernel(
-            f"layers.{kind}",
+            f"paper.layers.{kind}",
             args,
             tiles,
             SHAPE=shape,
@@ -138,7 +140,7 @@ class _Chain:
     ) -> Kernel:
         shape, tiles = self.shape, self.settings["attention"]
         return self.network.kernel(
-            f"attention.{function}",
+            f"paper.attention.{function}",
             args,
             tiles,
             TOKENS=shape.tokens,

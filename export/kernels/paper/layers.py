@@ -3,17 +3,17 @@
 A block of threads takes TILE tokens of one row through several layers without leaving registers.
 `h` is the float32 residual stream in fragment order, `width` values a slot. `qkv`, `cache` and
 `attended` are as `attention.py` describes them, and `weights.py` gives the layout of the weights.
-x holds `frames` frames a row, and `places.py` explains `blocks` and `samples`. Under the full mask
-these three are constants, and `cache` is None.
+x holds `frames` frames a row, and `tile_places.py` explains `blocks` and `samples`. Under the full
+mask these three are constants, and `cache` is None.
 """
 
 import triton
 import triton.language as tl
 
-from export.kernels.dense import add_mlp, linear, matrix_rows
-from export.kernels.fragments import load_fragments, store_fragments
-from export.kernels.places import locate, origin, qkv_origins
-from export.kernels.primitives import (
+from export.kernels.paper.tile_places import locate, origin, qkv_origins
+from export.kernels.shared.dense import add_mlp, linear, matrix_rows
+from export.kernels.shared.fragments import load_fragments, store_fragments
+from export.kernels.shared.primitives import (
     NORM_EPS,
     QUERY_LENGTH,
     rotate,

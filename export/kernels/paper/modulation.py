@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from training import model
+from training.networks import dit
 
-FREQUENCIES = tl.constexpr(model.LEVEL_FEATURES // 2)
+FREQUENCIES = tl.constexpr(dit.LEVEL_FEATURES // 2)
 # Elements of the condition in one pass.
 SLICE = tl.constexpr(16)
 

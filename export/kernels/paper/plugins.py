@@ -8,9 +8,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from export.kernels.attention import attend, head_and_tile, load_queries, store_attended
 from export.kernels.compiler import Kernel
-from export.kernels.primitives import fold
+from export.kernels.paper.attention import attend, head_and_tile, load_queries, store_attended
+from export.kernels.shared.primitives import fold
 
 
 def full_kernel(tokens: int, heads: int, head_size: int, first_query: int) -> Kernel:
@@ -19,7 +19,7 @@ def full_kernel(tokens: int, heads: int, head_size: int, first_query: int) -> Ke
     flags = {"FIRST_QUERY": first_query, "ROTATE": True, "PARK": False, "OVERLAP": False}
     types = ("*fp16", "*fp32", "*fp32", "*fp16")
     # Every block rotates all the keys anew, so wide query tiles pay.
-    return _kernel("attention.attention", types, heads, head_size, 128, **sizes, **flags)
+    return _kernel("paper.attention.attention", types, heads, head_size, 128, **sizes, **flags)
 
 
 def cached_kernel(context_tokens: int, heads: int, head_size: int, frame_tokens: int) -> Kernel:
@@ -27,7 +27,7 @@ def cached_kernel(context_tokens: int, heads: int, head_size: int, frame_tokens:
     types = ("*fp16", "*fp32", "*fp32", "*fp16", "*fp16", "i32", "i32", "i32", "*fp16")
     tile = 128 if (frame_tokens or context_tokens) >= 128 else 64  # x may be a single frame
     sizes = {"CONTEXT_TOKENS": context_tokens, "FRAME_TOKENS": frame_tokens}
-    return _kernel("plugins.cached_attention", types, heads, head_size, tile, **sizes)
+    return _kernel("paper.plugins.cached_attention", types, heads, head_size, tile, **sizes)
 
 
 def _kernel(

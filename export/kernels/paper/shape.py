@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Self
 
-from export.kernels.primitives import padded
+from export.kernels.shared.primitives import padded
 from runtime.errors import EngineError
-from training.model import Config
+from training.networks.dit import Config
 
 # A token's whole residual vector stays in the registers of four threads.
 MAX_WIDTH = 256

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from export.kernels.fragments import to_fragments
-from export.kernels.shape import Shape, round_up
+from export.kernels.paper.shape import Shape, round_up
+from export.kernels.shared.fragments import to_fragments
 from runtime.errors import EngineError
-from training.model import LEVEL_FEATURES, Block, DiT
+from training.networks.dit import LEVEL_FEATURES, Block, DiT
 
 
 @torch.no_grad()

@@ -22,7 +22,7 @@ from triton.runtime import interpreter
 
 from export.kernels import engine as engine_file
 from export.kernels.program import Json, kernel_of
-from export.kernels.runner import Runner
+from export.kernels.running.runner import Runner
 from runtime.errors import EngineError, RolloutError
 
 Result = TypeVar("Result")

@@ -9,17 +9,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from export.kernels import interpret
 from export.kernels.archs import ARCHS, archs_for
 from export.kernels.compiler import Compiled, Kernel, compile_kernel
-from export.kernels.driver import Driver
 from export.kernels.engine import network_of
 from export.kernels.program import Json
-from export.kernels.runner import Launcher, Runner
+from export.kernels.running import interpret
+from export.kernels.running.driver import Driver
+from export.kernels.running.runner import Launcher, Runner
 from export.kernels.tiles import Settings
 from export.parity import random_model
 from runtime.errors import DeviceError
-from training.model import Config
+from training.networks.dit import Config
 
 REHEARSAL_ARCH = "sm_90"
 REHEARSAL_CONFIG = Config(

@@ -5,7 +5,7 @@ import math
 import triton
 import triton.language as tl
 
-from export.kernels.primitives import INTERPRETED
+from export.kernels.shared.primitives import INTERPRETED
 
 GELU_LINEAR = tl.constexpr(math.sqrt(2 / math.pi))
 GELU_CUBIC = tl.constexpr(math.sqrt(2 / math.pi) * 0.044715)

@@ -6,13 +6,13 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from training import model
+from training.networks import dit
 
 # The interpreter cannot run inline PTX.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-NORM_EPS = tl.constexpr(model.NORM_EPS)
+NORM_EPS = tl.constexpr(dit.NORM_EPS)
 # The length of a query, such that exp2(q·k) is the softmax's numerator.
-QUERY_LENGTH = tl.constexpr(model.LOGIT_SCALE * math.log2(math.e))
+QUERY_LENGTH = tl.constexpr(dit.LOGIT_SCALE * math.log2(math.e))
 
 
 def padded(size: int) -> int:

@@ -12,14 +12,14 @@ from runtime import Engine, InputError, Withheld, readers
 from runtime.scores.scoring import Task
 from tests.support import drifting_system
 from tests.support.commands import refusal, succeed
-from training import fingerprints
 from training.checkpoint import Checkpoint
-from training.data import channel_statistics
-from training.model import Config
-from training.outliers import Extremes
+from training.examples import fingerprints
+from training.examples.outliers import Extremes
+from training.examples.windows import channel_statistics
+from training.networks.dit import Config
 from training.presets import Recipe
-from training.ranks import Ranks, choose_device
-from training.trainer import Trainer
+from training.trainers.torchrun import Ranks, choose_device
+from training.trainers.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 

@@ -1,6 +1,6 @@
 import pytest
 
-from export.kernels import interpret
+from export.kernels.running import interpret
 
 
 @pytest.fixture(scope="package")

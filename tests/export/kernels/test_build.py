@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from export import kernels
-from export.kernels import engine, interpret, tiles
+from export.kernels import engine, tiles
 from export.kernels.archs import ARCHS, PORTABLE, SHARED_LIMITS, arch_for, archs_for
 from export.kernels.compiler import compile_kernel
+from export.kernels.running import interpret
 from runtime.errors import EngineError
 from tests.support.kernel_cases import TOLERANCE, case, error, exact, predict
 from tests.support.models import SMALL, random_checkpoint

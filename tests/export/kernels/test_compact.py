@@ -8,11 +8,11 @@ import torch
 from export.kernels import tiles
 from export.kernels.compact.shape import CompactShape
 from export.kernels.engine import network_of, variants_for
-from export.kernels.trial import gpu_arch
+from export.kernels.running.trial import gpu_arch
 from runtime.errors import EngineError
 from tests.support.kernel_cases import TOLERANCE, case, error, exact, predict
 from tests.support.models import COMPACT
-from training.model import Config
+from training.networks.dit import Config
 
 BASE = dict(compact=True, mask="causal", patch=4, width=32, heads=1, mlp_ratio=2, depth=2)
 BASE |= dict(attention_every=1, context=2, future=3)

@@ -8,7 +8,7 @@ import torch
 
 from export.kernels.compiler import compile_kernel
 from export.kernels.engine import network_of, variants_for
-from export.kernels.runner import Runner
+from export.kernels.running.runner import Runner
 from export.parity import predict, relative_error
 from tests.support import emulator
 from tests.support.emulator import Fault, Launch

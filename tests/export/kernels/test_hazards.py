@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from export import kernels
-from export.kernels import compiler, engine, hazards, layers, tiles
+from export.kernels import compiler, engine, hazards, tiles
 from export.kernels.compiler import Kernel, RegisterRace, compile_kernel
-from export.kernels.plugins import full_kernel
+from export.kernels.paper import layers
+from export.kernels.paper.plugins import full_kernel
 from export.plan import ptx
 from export.plan.ptx import compile_plugin
 from runtime import EngineError

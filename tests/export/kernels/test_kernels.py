@@ -6,21 +6,22 @@ import math
 import pytest
 import torch
 
-from export.kernels import interpret, tiles
+from export.kernels import tiles
 from export.kernels.compiler import compile_kernel
-from export.kernels.driver import Driver
 from export.kernels.engine import network_of, variants_for
-from export.kernels.fragments import to_fragments
-from export.kernels.plugins import cached_kernel, full_kernel
-from export.kernels.runner import Runner
-from export.kernels.shape import Shape
+from export.kernels.paper.plugins import cached_kernel, full_kernel
+from export.kernels.paper.shape import Shape
+from export.kernels.running import interpret
+from export.kernels.running.driver import Driver
+from export.kernels.running.runner import Runner
+from export.kernels.running.trial import gpu_arch
+from export.kernels.shared.fragments import to_fragments
 from export.kernels.tiles import Tiles
-from export.kernels.trial import gpu_arch
 from runtime.errors import EngineError
 from tests.support import attention_cases
 from tests.support.kernel_cases import LEVELS, STEP, TOLERANCE, case, error, exact, predict, start
 from tests.support.models import SMALL, random_checkpoint
-from training.model import LOGIT_SCALE, Config, rotate
+from training.networks.dit import LOGIT_SCALE, Config, rotate
 
 MODELS = {
     "whole tiles": dict(grid=(16, 16), patch=2, context=2, future=2, width=128, depth=2),

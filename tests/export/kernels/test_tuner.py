@@ -12,9 +12,9 @@ import pytest
 
 from export.kernels import engine, tiles, tune
 from export.kernels.engine import network_of
-from export.kernels.shape import Shape
+from export.kernels.paper.shape import Shape
+from export.kernels.running.trial import REHEARSAL_CONFIG
 from export.kernels.tiles import Tiles
-from export.kernels.trial import REHEARSAL_CONFIG
 from export.parity import random_model
 from runtime.errors import EngineError
 from tests.support import commands
@@ -37,7 +37,7 @@ def trial(monkeypatch):
 
 def test_a_setting_that_the_compiler_refuses_is_skipped_and_mentioned(trial, monkeypatch, capsys):
     def compile_kernel(kernel, arch):
-        if kernel.source == "layers.embed" and kernel.stages == 2:
+        if kernel.source == "paper.layers.embed" and kernel.stages == 2:
             raise EngineError("its machine code has a register race")
         return SimpleNamespace(excess=lambda arch: 8 * (kernel.constants["TILE"] == 16))
 
@@ -55,7 +55,7 @@ def test_a_compiler_that_never_answers_costs_only_its_setting(trial, monkeypatch
 
     def compile_kernel(kernel, arch):
         setting = kernel.constants.get("TILE"), kernel.warps, kernel.stages
-        if kernel.source == "layers.embed" and setting == (32, 4, 3):
+        if kernel.source == "paper.layers.embed" and setting == (32, 4, 3):
             ended.wait()
         return CODE
 

@@ -13,14 +13,14 @@ import pytest
 import triton
 
 from export import models, parity, plan
-from export.kernels.plugins import cached_kernel
+from export.kernels.paper.plugins import cached_kernel
 from export.plan import builder, choice, isolated, trial
 from export.plan.ptx import compile_plugin
 from runtime import Calibration, DeviceError, Engine, EngineError, InputError, _core
 from runtime.backends import tensorrt
 from runtime.backends.tensorrt import FULL, RTX, RTX_ARCHS, installed
 from tests.support.models import CAUSAL_SHAPES, COMPACT, SMALL, random_checkpoint, random_context
-from training.model import Config
+from training.networks.dit import Config
 
 needs_rtx = pytest.mark.skipif(not installed(RTX), reason="needs tensorrt-rtx")
 GPU_SHAPES = {"full": {}, "ragged causal": {"grid": (37, 50), "mask": "causal"}, **CAUSAL_SHAPES}

@@ -14,7 +14,7 @@ import pytest
 import torch
 import triton
 
-from export.kernels.plugins import cached_kernel, full_kernel
+from export.kernels.paper.plugins import cached_kernel, full_kernel
 from export.onnx_graph import build_graph
 from export.parity import relative_error
 from export.plan import choice, isolated, plugin
