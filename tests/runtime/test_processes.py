@@ -205,3 +205,23 @@ def test_an_engine_that_has_run_on_several_threads_works_in_forked_children(smal
     pytest.importorskip(f"runtime.backends.{backend}")
     run = python("-c", FORKING, small_onnx, backend)
     assert run.returncode == 0, run.stderr
+
+
+RELEASING = """
+import gc, signal, sys
+from runtime import Engine
+
+signal.signal(signal.SIGUSR1, lambda *_: print("handled"))
+engines = [Engine(sys.argv[1], backend=sys.argv[2], threads=1) for _ in range(2)]
+while engines:
+    engines.pop(0)
+    gc.collect()
+signal.raise_signal(signal.SIGUSR1)
+"""
+
+
+@pytest.mark.parametrize("backend", ONNX_BACKENDS)
+def test_signals_are_handled_after_engines_are_released_in_any_order(small_onnx, backend):
+    pytest.importorskip(f"runtime.backends.{backend}")
+    run = python("-c", RELEASING, small_onnx, backend)
+    assert (run.returncode, run.stdout) == (0, "handled\n"), run.stderr
