@@ -55,7 +55,8 @@ def train_parser(description: str | None) -> argparse.ArgumentParser:
         "--symmetries",
         **cli.any_of(presets.SYMMETRIES),
         help="also learn from shifted, mirrored or transposed copies of the data, which is right "
-        "only for scalar fields whose physics has that symmetry; default: as the preset says",
+        "only for scalar fields whose physics has that symmetry; default: as the preset says, or "
+        "with no preset, shifts along periodic axes",
     )
 
     add = parser.add_argument_group(

@@ -74,8 +74,9 @@ def compact_model(
     sizes |= sizing.dependent_sizes(grid, channels, sizes["patch"], sizes["width"])
     if "periodic" not in sizes:
         sizes["periodic"] = survey.periodic_axes(seen)
-        if axes := [name for name, wraps in zip("xy", sizes["periodic"], strict=True) if wraps]:
-            say(f"The data looks periodic along {' and '.join(axes)}; --periodic overrides that.")
+        axes = [name for name, wraps in zip("xy", sizes["periodic"], strict=True) if wraps]
+        found = f"looks periodic along {' and '.join(axes)}" if axes else "does not look periodic"
+        say(f"The data {found}; --periodic overrides that.")
     sizes["conserved"] = conserved_channels(args, seen, names, sizes.get("conserved", ()))
     config = Config(**sizes, compact=True, mask="causal")
 

@@ -56,7 +56,7 @@ def cells_by_width(members: np.ndarray, true: np.ndarray) -> np.ndarray:
     for place in np.ndindex(true.shape[:2]):
         values = members[:, place[0], place[1]].astype(np.float64)
         if np.isfinite(values).all():
-            miss = np.abs(values.mean(axis=0) - true[place])
+            miss = error_bars.miss_of_mean(values, true[place])
             needed = np.where(miss > 0, miss / values.std(axis=0, ddof=1), 0)
             counts[place] = np.bincount(WIDTHS.searchsorted(needed.ravel()), None, len(WIDTHS) + 1)
     return counts

@@ -7,10 +7,9 @@ fp32. OpenVINO then keeps the residual stream in fp32 too, since it leads straig
 Fixed shapes run faster, so each number of frames is compiled when it first comes up.
 """
 
-import functools
 import io
-import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx.inliner
@@ -27,20 +26,15 @@ import openvino as ov  # noqa: E402
 Part = tuple[ov.Model, str]
 
 
-@functools.cache
-def _core_of_process(pid: int) -> ov.Core:
-    """Each core lends its thread a stack for signals, and on release restores the one before.
-
-    If two were released in the order of their making, the next Ctrl-C would crash the process.
-    """
-    return ov.Core()
-
-
 class OpenVino(CpuBackend):
     def __init__(self, file: _core.EngineFile, device: _core.Device, threads: int) -> None:
         super().__init__(file, device, threads)
-        self.core = _core_of_process(os.getpid())
-        has_bf16 = "BF16" in self.core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        self.core = ov.Core()
+        # A core's first use replaces the calling thread's signal stack. Two cores released out of
+        # order would leave a freed one there, and Ctrl-C would crash. So a spare thread goes first.
+        with ThreadPoolExecutor(1) as spare:
+            asked = spare.submit(self.core.get_property, "CPU", "OPTIMIZATION_CAPABILITIES")
+        has_bf16 = "BF16" in asked.result()
         # A compact model subtracts its context's frames, and bf16 would keep little of the change.
         self.bf16 = has_bf16 and not self.spec.central
         self.name = "OpenVINO bf16" if self.bf16 else "OpenVINO fp32"

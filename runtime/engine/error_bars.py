@@ -13,6 +13,7 @@ import numpy as np
 from runtime.engine.spec import Spec
 
 COVERAGE, BAND_WIDTH = 0.8, 1.2815515655446004  # as for a normal distribution
+ROUND_OFF = 1e-6  # of a field's largest value: a few of float32's last places
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,12 @@ class MemberStatistics:
 
         sampled = (members - central) / members  # a central forecast does not scatter
         return cls(sampled, sampled / members, float(stdtrit(members - 1, (1 + COVERAGE) / 2)))
+
+
+def miss_of_mean(members: np.ndarray, true: np.ndarray) -> np.ndarray:
+    """In each cell of (..., x, y). Round-off, all that a static field has, counts as no miss."""
+    miss = np.abs(members.mean(axis=0) - true)
+    return np.where(miss <= ROUND_OFF * np.abs(true).max(axis=(-2, -1), keepdims=True), 0, miss)
 
 
 def is_calibrated(spec: Spec, ddim_steps: int) -> bool:

@@ -41,7 +41,7 @@ def rank_counts(members: np.ndarray, true: np.ndarray) -> np.ndarray:
 
 def score_members(members: np.ndarray, true: np.ndarray, factors: np.ndarray) -> Scores:
     """One frame: members (member, channel, x, y) in normalised units, and `spread_factors`."""
-    miss, spread = np.abs(members.mean(axis=0) - true), members.std(axis=0, ddof=1)
+    miss, spread = error_bars.miss_of_mean(members, true), members.std(axis=0, ddof=1)
     cells = tuple(range(1, true.ndim))
     return {
         "crps": crps(members, true).mean(cells),

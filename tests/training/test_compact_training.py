@@ -172,6 +172,19 @@ def test_periodic_axes_are_told_from_walls(modes):
     assert not survey.periodic_axes(wrap(mirrored))[0]
 
 
+@pytest.mark.parametrize("mode", ["edge", "wrap"])
+def test_walls_are_found_when_the_whole_field_grows(mode):
+    """Fisher-KPP from random starts."""
+    u, frames = 0.2 + 0.1 * np.random.default_rng(1).standard_normal((48, 32, 24)), []
+    for _ in range(30):
+        frames.append(u)
+        p = np.pad(u, ((0, 0), (1, 1), (1, 1)), mode)
+        around = p[:, 2:, 1:-1] + p[:, :-2, 1:-1] + p[:, 1:-1, 2:] + p[:, 1:-1, :-2]
+        u = u + 0.1 * (around - 4 * u) + 0.1 * u * (1 - u)
+    values = np.stack(frames, axis=1)[:, :, None].astype(np.float32)
+    assert survey.periodic_axes(wrap(values)) == (mode == "wrap",) * 2
+
+
 def test_the_sizes_follow_the_data_and_the_budget():
     def sizes(grid=(64, 64), channels=1, minutes=10, device="cpu"):
         chosen = sizing.choose_sizes(grid, channels, None, minutes, device)

@@ -59,6 +59,8 @@ def periodic_axes(data: Trajectories) -> tuple[bool, ...]:
 def _wraps(rows: np.ndarray) -> bool:
     if len(rows) < 8:
         return False
+    # A change that all cells share, such as uniform heating, would make opposite walls look alike.
+    rows = rows - rows.mean((0, *range(2, rows.ndim)), keepdims=True)
     # For each pair of neighbours, 0 if they are equal and 1 if they are unrelated.
     before, across, after = (
         np.square(a - b).sum() / (np.square([a, b]).sum() or 1)

@@ -166,7 +166,8 @@ class Trainer:
     def _record_loss(self, loss: float) -> None:
         if not math.isfinite(loss):
             raise InputError(
-                f"training diverged by step {self.steps}; look for outliers in the data"
+                f"training diverged by step {self.steps}; look for outliers in the data. For a "
+                "compact model, you can also start again with a lower --rate"
             )
         self.loss += (loss - self.loss) * max(9 / (self.steps + 8), self.LOSS_WEIGHT)
 

@@ -128,3 +128,13 @@ def test_gains_that_do_not_fit_the_channels_are_refused(tmp_path):
     wrong = dataclasses.replace(RULE, spread_frames=(1, 4), spread_gains=(1, 2, 3))
     with pytest.raises(EngineError, match="spread_gains"):
         open_engine(tmp_path, 0.01, calibrations=(wrong,))
+
+
+def test_round_off_in_a_static_field_is_no_miss():
+    true = np.random.default_rng(0).uniform(1, 2, (1, 8, 8))
+    members = np.stack([true * (1 + 1e-7)] * 4)
+    factors = np.ones((1, 1, 1))
+    assert ensembles.score_members(members, true, factors)["coverage"] == 1
+    assert ensembles.score_members(members + 1e-3, true, factors)["coverage"] == 0
+    with np.errstate(all="ignore"):
+        assert ensemble.cells_by_width(members[:, None], true[None])[0, 0, 0] == true.size
