@@ -182,7 +182,9 @@ def test_walls_are_found_when_the_whole_field_grows(mode):
         around = p[:, 2:, 1:-1] + p[:, :-2, 1:-1] + p[:, 1:-1, 2:] + p[:, 1:-1, :-2]
         u = u + 0.1 * (around - 4 * u) + 0.1 * u * (1 - u)
     values = np.stack(frames, axis=1)[:, :, None].astype(np.float32)
-    assert survey.periodic_axes(wrap(values)) == (mode == "wrap",) * 2
+    assert survey.periodic_axes(wrap(values[:, 10:])) == (mode == "wrap",) * 2
+    # The first frames are white noise, in which no neighbours are alike. Doubt must mean walls.
+    assert mode == "wrap" or survey.periodic_axes(wrap(values)) == (False, False)
 
 
 def test_the_sizes_follow_the_data_and_the_budget():
