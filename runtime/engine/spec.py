@@ -163,7 +163,13 @@ class Spec:
         return cls.from_dict(json.loads(file.metadata))
 
     def to_json(self, **extra: Any) -> str:
-        return json.dumps(self.to_dict() | extra, separators=(",", ":"), allow_nan=False)
+        """Without calibrations' unused keys, since a plan has little room for this text."""
+        stored = self.to_dict() | extra
+        stored["calibrations"] = [
+            {k: v for k, v in entry.items() if v != () and (k, v) != ("member_gain", 1)}
+            for entry in stored["calibrations"]
+        ]
+        return json.dumps(stored, separators=(",", ":"), allow_nan=False)
 
 
 def is_constant(minimum: float, maximum: float) -> bool:

@@ -55,7 +55,8 @@ def train_until_signalled(name, arguments):
     """In a process of its own. SIGKILL runs no handler, so there the last periodic save counts."""
     program = f"""
 import signal, sys
-from training import command, train
+from training import train
+from training.trainers import command
 kind = command.Trainer if "--preset=tiny" in sys.argv else command.CompactTrainer
 step = kind.step
 def counted(trainer):

@@ -124,17 +124,17 @@ def test_our_list_of_rtx_targets_is_the_librarys():
 @pytest.mark.parametrize(
     ("library", "gpu", "arch", "named"),
     [
-        (RTX, None, "sm_75", {"dit.onnx", ".[tensorrt]"}),
-        (RTX, None, "sm_90", {"dit.kernels", ".[tensorrt]"}),
-        (RTX, "sm_100", "sm_100", {"dit.kernels", ".[tensorrt]"}),
+        (RTX, None, "sm_75", {"dit.onnx", "tensorrt>="}),
+        (RTX, None, "sm_90", {"dit.kernels", "tensorrt>="}),
+        (RTX, "sm_100", "sm_100", {"dit.kernels", "tensorrt>="}),
         (RTX, "sm_70", "sm_70", {"dit.onnx"}),
         (FULL, "sm_70", None, {"dit.onnx"}),
         (FULL, "sm_75", None, {"dit.onnx"}),  # where every build fails
         (FULL, "sm_120", None, {"dit.kernels"}),
         (FULL, None, "sm_75", {"dit.onnx"}),
         (None, "sm_60", None, {"dit.onnx"}),
-        (None, "sm_90", None, {".[tensorrt]"}),
-        (None, "sm_120", None, {".[tensorrt]", "tensorrt-rtx"}),
+        (None, "sm_90", None, {"tensorrt>="}),
+        (None, "sm_120", None, {"tensorrt>=", "tensorrt-rtx"}),
     ],
 )
 def test_a_refusal_names_only_what_works_on_that_gpu(
@@ -144,7 +144,7 @@ def test_a_refusal_names_only_what_works_on_that_gpu(
     children({"plain": "write_plan", "sm_80": "write_plan"})
     with pytest.raises((EngineError, DeviceError)) as refusal:
         plan.build(small, arch)
-    remedies = ("dit.onnx", "dit.kernels", ".[tensorrt]", "tensorrt-rtx")
+    remedies = ("dit.onnx", "dit.kernels", "tensorrt>=", "tensorrt-rtx")
     assert {remedy for remedy in remedies if remedy in str(refusal.value)} == named
 
 

@@ -129,7 +129,7 @@ def emulate_as_tensorrt(launch, grid, inputs, scalars, output):
     entry = {"cubin": "", "symbol": launch.symbol, "threads": launch.threads}
     entry |= {"shared": launch.shared, "types": ["*"] * len(inputs) + ["i32"] * len(scalars)}
     gpu = Emulator({"": launch.ptx.encode()})
-    gpu.memory = dict(enumerate(map(torch.from_numpy, [*inputs, output])))
+    gpu.memory = {f"array {i}": torch.from_numpy(a) for i, a in enumerate([*inputs, output])}
     values = [*(array.ctypes.data for array in inputs), *scalars, output.ctypes.data]
     gpu(entry, grid, values, False)
 

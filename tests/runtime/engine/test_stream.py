@@ -148,7 +148,7 @@ def test_a_diverging_trajectory_ends_early_and_spares_the_others(path, toy):
         ({"gathered": np.nan}, "gathered must be 0 or more"),
         ({"member": 2**32}, "member must be at most"),
         ({"context": contexts(2)}, "id 4 cannot be used: its context holds 2"),
-        ({"context": contexts(1)[0, :1]}, "needs 2 frames"),
+        ({"context": contexts(1)[0, :1]}, "forecasts from 2 observed frames"),
         ({"context": contexts(1) * np.inf}, "id 4 cannot be used"),
     ],
 )
